@@ -1,0 +1,4 @@
+from shardparity.cli import main
+
+if __name__ == "__main__":
+    main()

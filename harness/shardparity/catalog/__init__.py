@@ -1,0 +1,1 @@
+"""Which models exist, and how each is built: tiny and seeded, or from a real checkpoint."""

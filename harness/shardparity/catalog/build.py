@@ -1,0 +1,62 @@
+"""Builds the model that a spec describes: the same one in every process."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardparity.catalog.checkpoints import load_checkpoint
+from shardparity.catalog.classes import load_class
+from shardparity.catalog.custom import call_factory
+from shardparity.catalog.tiny import tiny_config
+from shardparity.catalog.weights import enliven
+from shardparity.core.errors import UnavailableError
+from shardparity.core.seeds import derive_seed
+from shardparity.core.spec import ModelSpec, Source
+
+MAX_TINY_PARAMETERS = 50_000_000
+
+
+@dataclass
+class Built:
+    """A model on the CPU, in eval mode."""
+
+    model: nn.Module
+    own_inputs: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def build(spec: ModelSpec, seed: int = 0, attention: str | None = None) -> Built:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "construction"))
+        if spec.source is Source.FUNCTION:
+            built = Built(*call_factory(spec.location))
+        elif spec.is_checkpoint:
+            model, missing = load_checkpoint(spec, attention)
+            note = f"{len(missing)} weights are not in the checkpoint and are seeded instead: {', '.join(missing[:3])}"
+            built = Built(model, notes=[note] if missing else [])
+        else:
+            # Only eager attention returns its weights, which are part of the whole output.
+            built = Built(_tiny_model(spec, seed, attention or "eager"))
+    built.model.eval()
+    return built
+
+
+def _tiny_model(spec: ModelSpec, seed: int, attention: str) -> nn.Module:
+    model_class = load_class(spec.class_name)
+
+    def construct() -> nn.Module:
+        config = tiny_config(spec, model_class.config_class)
+        model: nn.Module = model_class._from_config(
+            config, attn_implementation=attention, dtype=torch.float32
+        )
+        return model
+
+    with torch.device("meta"):
+        size = sum(weight.numel() for weight in construct().parameters())
+    if size > MAX_TINY_PARAMETERS:
+        raise UnavailableError(f"the shrunk config of {spec.class_name} still has {size:,} parameters")
+    model = construct()
+    enliven(model, seed)
+    return model

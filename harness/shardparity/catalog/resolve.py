@@ -1,0 +1,66 @@
+"""Decides what a MODEL argument means."""
+
+import re
+from pathlib import Path
+
+from shardparity import compat
+from shardparity.catalog import classes
+from shardparity.catalog.checkpoints import checkpoint_spec
+from shardparity.catalog.custom import function_spec
+from shardparity.core.errors import UsageError, nearest
+from shardparity.core.spec import ModelSpec, Reading, Source
+
+_FUNCTION = re.compile(r"[\w.]+:[\w.]+")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def resolve(model: str, class_name: str | None = None) -> Reading:
+    """A model type or class wins over a folder of the same name, which `./name` selects."""
+    path = Path(model).expanduser()
+    if tiny := _tiny_reading(model):
+        if class_name:
+            raise UsageError(
+                f"--class goes with a hub id or a folder; for a tiny model, run: check {class_name}"
+            )
+        shadowed = f" (write ./{model} for the folder)" if path.is_dir() else ""
+        return Reading(tiny.description + shadowed, tiny.specs)
+    if model and path.is_dir():
+        return checkpoint_reading(str(path), class_name)
+    if path.is_file():
+        raise UsageError(f"{model} is a file; give the folder that holds config.json and the weights")
+    if _FUNCTION.fullmatch(model):
+        spec = function_spec(model)
+        return Reading(f"a function that builds a {spec.class_name} and its inputs", (spec,))
+    if _HUB_ID.fullmatch(model):
+        return checkpoint_reading(model, class_name)
+    raise UsageError(f"unknown model '{model}'; {_advice(model)}")
+
+
+def checkpoint_reading(location: str, class_name: str | None) -> Reading:
+    spec = checkpoint_spec(location, class_name)
+    kind = "a folder" if spec.source is Source.FOLDER else "a hub id"
+    return Reading(f"{kind}: {spec.class_name} with its real weights", (spec,))
+
+
+def all_specs() -> list[ModelSpec]:
+    return [spec for specs in classes.specs_by_type().values() for spec in specs]
+
+
+def _tiny_reading(model: str) -> Reading | None:
+    if specs := classes.specs_by_type().get(model):
+        count = f"{len(specs)} classes" if len(specs) > 1 else specs[0].class_name
+        return Reading(f"a model type: {count}, tiny, with seeded weights", specs)
+    if spec := classes.find_class(model):
+        return Reading("a class name: tiny, with seeded weights", (spec,))
+    return None
+
+
+def _advice(model: str) -> str:
+    if "/" in model:
+        return "there is no such folder, so check the path"
+    if match := nearest(model, [*classes.specs_by_type(), *classes.specs_by_class()], cutoff=0.75):
+        return f"did you mean '{match}'?"
+    return (
+        f"give a type or class of transformers {compat.transformers_version()} (see `shardparity list --all`), "
+        "a hub id as owner/name, a folder, or module:function"
+    )

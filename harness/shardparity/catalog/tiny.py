@@ -1,0 +1,78 @@
+"""Derives a tiny config, with no neutral values, from a class's default one."""
+
+import copy
+from functools import cache
+from typing import Any
+
+from transformers import PretrainedConfig
+
+from shardparity import compat
+from shardparity.catalog.recipes import recipe_for
+from shardparity.core.files import read_fixture
+from shardparity.core.spec import ModelSpec, Task
+
+LABEL_COUNT = 3
+_HIGHEST_KEPT_TOKEN_ID = 100
+_SPARE_TOKEN_IDS = range(6, 20)
+
+
+def tiny_config(spec: ModelSpec, config_class: Any) -> Any:
+    recipe = copy.deepcopy(recipe_for(spec.model_type, spec.class_name).config)
+    values = _changes(config_class(), kept=set(recipe))
+    if spec.task is Task.CAUSAL_LM:
+        if "is_decoder" in compat.config_fields(config_class):
+            values["is_decoder"] = True
+        if {"encoder_layers", "decoder_layers"} <= values.keys():
+            # A decoder that stands alone still sizes its cache by the encoder's depth.
+            values["encoder_layers"] = values["decoder_layers"]
+    config = config_class(**values | recipe)
+    # These heads assume two logits: start and end, or in order and not.
+    config.num_labels = 2 if spec.task in (Task.QUESTION_ANSWERING, Task.PRETRAINING) else LABEL_COUNT
+    return config
+
+
+def _changes(default: Any, kept: set[str]) -> dict[str, Any]:
+    """Only the fields that differ from the default, so that the config derives the others afresh."""
+    names = [name for name in compat.config_fields(type(default)) if name not in kept]
+    fields = {name: getattr(default, name, None) for name in names}
+    sizes, bites = _rules()
+    changes: dict[str, Any] = {}
+    for name, value in fields.items():
+        if isinstance(value, PretrainedConfig):
+            changes[name] = type(value)(**_changes(value, kept=set()))
+        elif name in sizes and type(value) is int:
+            changes[name] = sizes[name]
+        elif name in bites and value == bites[name]["neutral"]:
+            changes[name] = bites[name]["value"]
+    if fields.get("layer_types") and "num_hidden_layers" in changes:
+        changes["layer_types"] = _every_kind(fields["layer_types"], changes["num_hidden_layers"])
+    return changes | _token_ids(default, fields)
+
+
+def _every_kind(layer_types: list[str], depth: int) -> list[str]:
+    kinds = list(dict.fromkeys(layer_types))
+    return [kinds[index % len(kinds)] for index in range(depth)]
+
+
+def _token_ids(default: Any, fields: dict[str, Any]) -> dict[str, int]:
+    """Brings special ids inside the small vocabulary, equal ones staying equal, and adds those that inputs need."""
+    ids = {name: value for name, value in fields.items() if name.endswith("_token_id")}
+    spare = (number for number in _SPARE_TOKEN_IDS if number not in ids.values())
+    moved: dict[int, int] = {}
+    changes = {}
+    for name, value in ids.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, int) and first > _HIGHEST_KEPT_TOKEN_ID:
+            changes[name] = moved[first] = moved[first] if first in moved else next(spare)
+    if "pad_token_id" in ids and ids["pad_token_id"] is None:
+        changes["pad_token_id"] = next(spare)
+    if default.is_encoder_decoder and "pad_token_id" in ids and ids.get("decoder_start_token_id") is None:
+        changes["decoder_start_token_id"] = changes.get("pad_token_id", ids["pad_token_id"])
+    return changes
+
+
+@cache
+def _rules() -> tuple[dict[str, int], dict[str, dict[str, Any]]]:
+    rules = read_fixture("shrink.toml")
+    sizes = {name: rule["value"] for rule in rules["sizes"] for name in rule["names"]}
+    return sizes, {name: rule for rule in rules["bites"] for name in rule["names"]}

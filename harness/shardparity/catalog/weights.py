@@ -1,0 +1,43 @@
+"""Seeded weights with no neutral values: a zero bias would hide being added twice."""
+
+import math
+
+import torch
+from torch import nn
+
+from shardparity.core.seeds import derive_seed
+
+VECTOR_SPREAD = 0.2
+EMBEDDING_SPREAD = 0.3
+
+
+@torch.no_grad()
+def enliven(model: nn.Module, seed: int) -> None:
+    def normal(name: str, like: torch.Tensor) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(seed, name))
+        return torch.randn(like.shape, generator=generator, dtype=torch.float32)
+
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    for name, weight in model.named_parameters():
+        # What the model froze is a fixed table, such as sinusoids, that checkpoints do not keep.
+        if not (weight.is_floating_point() and weight.requires_grad):
+            continue
+        if weight.ndim < 2:
+            weight.add_(normal(name, weight) * VECTOR_SPREAD)
+        elif id(weight) in tables:
+            weight.copy_(normal(name, weight) * EMBEDDING_SPREAD)
+        else:
+            # Keeps the size of what passes through, so that every layer matters.
+            weight.copy_(normal(name, weight) / math.sqrt(_fan_in(weight)))
+
+    saved = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in saved and buffer.is_floating_point():
+            if bool((buffer == 0).all()):
+                buffer.copy_(normal(name, buffer) * VECTOR_SPREAD)
+            elif bool((buffer == 1).all()):
+                buffer.copy_((normal(name, buffer) * VECTOR_SPREAD).exp())
+
+
+def _fan_in(weight: torch.Tensor) -> int:
+    return max(1, math.prod(weight.shape[1:]))

@@ -1,0 +1,69 @@
+"""The split model's whole output, on every rank, is the unsplit model's."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import Cache, PreTrainedModel
+
+from shardparity import compat
+from shardparity.checks.subject import Subject
+from shardparity.compare.observation import Measured, Observation, flatten, main_value
+from shardparity.compare.padding import padded_positions
+from shardparity.core.spec import Task
+from shardparity.inputs.batch import Arguments
+
+NEEDS = ("parallelize",)
+_DECODING = (Task.CAUSAL_LM, Task.SEQ2SEQ_LM, Task.SPEECH_SEQ2SEQ)
+
+
+def observe(subject: Subject) -> Observation:
+    model, seen = subject.model, Observation()
+    takes = inspect.signature(model.forward).parameters
+    caching = {"use_cache": True} if "use_cache" in takes else {}
+    extras: Arguments = {}
+    if subject.settings.extra_outputs and isinstance(model, PreTrainedModel):
+        eager = compat.attention_implementation(model) == "eager"
+        extras = {"output_hidden_states": True, "output_attentions": eager} | caching
+    cache_name = compat.cache_argument(model)
+    twin = subject.split(model)
+
+    def run(name: str, arguments: Arguments) -> Any:
+        output = subject.call(twin, arguments)
+        _record(seen, name, output, arguments, subject.task)
+        return output
+
+    output = run("", dict.fromkeys(caching, False) | subject.fresh_batch().labelled)
+    seen.main = main_value(seen.values)
+    if not subject.answers_everywhere(output):
+        seen.absent = output is None and subject.may_be_silent()
+        seen.waived = ("states", "next_step")
+    elif extras:
+        inputs = subject.fresh_batch().inputs
+        output = subject.optionally("return its hidden states", lambda: run("states", inputs | extras))
+        cache = getattr(output, cache_name or "", None)
+        if subject.task in _DECODING and cache_name and isinstance(cache, Cache):
+            step = _one_more_token(inputs) | caching | {cache_name: cache}
+            subject.optionally("take a cached step", lambda: run("next_step", step))
+    return seen
+
+
+def _record(seen: Observation, name: str, output: Any, arguments: Arguments, task: Task) -> None:
+    per_token = task in (Task.QUESTION_ANSWERING, Task.PRETRAINING)
+    for path, leaf in flatten(output, name):
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+            seen.values[path] = Measured(leaf, padded_positions(leaf, arguments, per_token))
+        else:
+            seen.values[path] = leaf
+
+
+def _one_more_token(inputs: Arguments) -> Arguments:
+    """The arguments of the decoding step that follows `inputs`."""
+    prefix = "decoder_" if "decoder_input_ids" in inputs else ""
+    ids, mask = inputs[f"{prefix}input_ids"], inputs.get(f"{prefix}attention_mask")
+    step = dict(inputs) if prefix else {}
+    middle = ids.shape[1] // 3
+    step[f"{prefix}input_ids"] = ids[:, middle : middle + 1].contiguous()
+    if mask is not None:
+        step[f"{prefix}attention_mask"] = torch.cat([mask, torch.ones_like(mask[:, :1])], dim=1)
+    return step

@@ -1,0 +1,64 @@
+"""After `deparallelize`, the model is the one that went in, bit for bit, and can be split again."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardparity.checks.anatomy import Anatomy
+from shardparity.checks.subject import Subject
+from shardparity.compare.observation import Observation, digest, flatten, main_value
+from shardparity.core.errors import UnavailableError
+
+NEEDS = ("parallelize", "deparallelize")
+
+
+def observe(subject: Subject) -> Observation:
+    model, seen = subject.model, Observation()
+    _leave_marks(model)
+    anatomy = Anatomy(model)
+
+    def run(subject_model: Any) -> Any:
+        return subject.call(subject_model, subject.fresh_batch().labelled)
+
+    twin = subject.split(model)
+    first, repeated = _fingerprint(run(twin)), _fingerprint(run(twin))
+    if first != repeated and subject.is_reference:
+        raise UnavailableError("the unsplit model gives different bits when it is called twice")
+    model = subject.join(twin)
+    anatomy.describe(model, seen, "joined")
+    output = run(model)
+    seen.add_exact("joined: output", output)
+    seen.main = main_value(dict(flatten(output, "joined: output")))
+
+    # The second trip is made in training mode, to show a join that settles on either mode.
+    twin = subject.split(model.train())
+    second = _fingerprint(run(twin.eval()))
+    # Whether a split is right is for `forward` to say. Here it need only be the same split, if it can repeat itself.
+    seen.values["second split gives the first one's output"] = second == first or first != repeated
+    with torch.no_grad():
+        for weight in twin.train().parameters():
+            # Doubling is exact and acts on each element alone, so it means the same however the weight is cut.
+            weight.mul_(2)
+    anatomy.describe(subject.join(twin), seen, "changed while split")
+    return seen
+
+
+def _leave_marks(model: nn.Module) -> None:
+    """A frozen weight and a user's hook, since their defaults would survive being reset."""
+    weights = list(model.parameters())
+    weights[len(weights) // 2].requires_grad_(False)
+    owners = [
+        module for module in model.modules() if next(module.parameters(recurse=False), None) is not None
+    ]
+    owners[len(owners) // 2].register_forward_hook(_users_hook)
+
+
+def _users_hook(module: nn.Module, args: Any, output: Any) -> None:
+    """Does nothing. It only has to be there still."""
+
+
+def _fingerprint(output: Any) -> dict[str, Any]:
+    return {
+        name: digest(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for name, leaf in flatten(output)
+    }

@@ -1,0 +1,143 @@
+"""The `shardparity` command."""
+
+import inspect
+import signal
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from itertools import groupby
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from shardparity.core.config import load_settings
+from shardparity.core.errors import UsageError
+from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS, Flag
+from shardparity.core.run import Run
+from shardparity.core.settings import Settings
+from shardparity.reporting.progress import Progress
+from shardparity.reporting.summary import print_summary
+from shardparity.reporting.text import environment_line, harmless
+from shardparity.session import Session
+
+Command = Callable[..., int]
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _taking(*flags: Flag) -> Callable[[Command], Command]:
+    """Shows typer the shared flags as parameters, in place of the command's `**flags`."""
+
+    def parameter(flag: Flag) -> inspect.Parameter:
+        option = typer.Option(
+            f"--{flag.spelled}", metavar=flag.metavar or None, help=flag.help, show_default=False
+        )
+        kind: Any = list[str] if flag.repeatable else str if flag.metavar else bool
+        annotation = Annotated[kind | None, option]
+        return inspect.Parameter(
+            flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        )
+
+    def extend(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([*own, *map(parameter, flags)])
+        return command
+
+    return extend
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Proves that a parallelized model is still the same model."""
+    if show_version:
+        print(version("shardparity"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+        raise typer.Exit(2)
+
+
+@app.command()
+@_taking(*COMMON_FLAGS)
+def check(
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A model type, class name, hub id, folder or module:function."),
+    ],
+    class_name: Annotated[
+        str | None, typer.Option("--class", metavar="NAME", help="The class to load a checkpoint as.")
+    ] = None,
+    **flags: Any,
+) -> int:
+    """Check one model. With no degree given, the plan is --pp 2."""
+    return _execute(load_settings(flags), model, class_name)
+
+
+@app.command()
+@_taking(*SELECTION_FLAGS, *COMMON_FLAGS)
+def run(**flags: Any) -> int:
+    """Run the suites from any folder: the same cases as `pytest suites/`."""
+    return _execute(load_settings(flags), None, None)
+
+
+@app.command("list")
+def list_models(
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every model type, not the core families alone.")
+    ] = False,
+) -> int:
+    """List model types, with their classes and tasks."""
+    with Session(Settings()) as session:
+        specs = session.known_models(core_only=not everything)
+    for model_type, family in groupby(specs, lambda spec: spec.model_type):
+        print(model_type, *(f"  {spec.class_name:<44} {spec.task}" for spec in family), sep="\n")
+    return 0
+
+
+def _execute(settings: Settings, model: str | None, class_name: str | None) -> int:
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+    record = Run.start(settings.out)
+    with Session(settings) as session:
+        with console.status("starting"):
+            record.environment = session.environment
+            selection = session.select(model, class_name)
+        header = [environment_line(record.environment, settings.dtype, settings.seed), *selection.readings]
+        header += [f"config: {settings.config_file}"] if settings.config_file else []
+        progress = Progress(console, len(selection.cases), header)
+        try:
+            for case in selection.cases:
+                with progress.running(case):
+                    record.add(session.run(case))
+                progress.finished(record.results[-1])
+        finally:
+            if record.results:
+                try:
+                    record.save(complete=len(record.results) == len(selection.cases))
+                finally:
+                    print_summary(console, record)
+    return record.exit_status
+
+
+def main() -> None:
+    # Ends like Ctrl-C, so that the ranks are stopped and finished results are saved.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status = app(prog_name="shardparity", standalone_mode=False)
+    except UsageError as error:
+        status = _refuse(str(error))
+    except (KeyboardInterrupt, typer.Abort):
+        status = 1
+    except Exception as error:
+        # typer has moved its parser's errors between packages, but they all have this method.
+        if not hasattr(error, "format_message"):
+            raise
+        status = _refuse(f"{error.format_message().rstrip('.')}; see --help")
+    sys.exit(status if status in (0, 2) else 1)
+
+
+def _refuse(message: str) -> int:
+    print(harmless(f"shardparity: error: {' '.join(message.split())}"), file=sys.stderr)
+    return 2

@@ -1,0 +1,51 @@
+"""The unsplit model's observation, with a standard for each of its float values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from shardparity.compare.noise import NUDGED_RUNS
+from shardparity.compare.observation import Measured, Observation
+from shardparity.compare.standard import AllClose, Calibrated, Standard
+from shardparity.core.errors import UnavailableError
+
+# torch.allclose's own defaults, for whichever of the two is not given.
+DEFAULT_ATOL, DEFAULT_RTOL = 1e-8, 1e-5
+
+Observe = Callable[[torch.dtype, int | None], Observation]
+"""Observes the unsplit model in a dtype, with its weights nudged by a seed if one is given."""
+
+
+@dataclass
+class Baseline:
+    observation: Observation
+    standards: dict[str, Standard]
+
+    @property
+    def blind(self) -> list[str]:
+        return [name for name, standard in self.standards.items() if standard.is_blind]
+
+
+def take_baseline(observe: Observe, dtype: torch.dtype, atol: float | None, rtol: float | None) -> Baseline:
+    plain = observe(dtype, None)
+    measured = {name: value for name, value in plain.values.items() if isinstance(value, Measured)}
+    if not measured:
+        return Baseline(plain, {})
+    if atol is not None or rtol is not None:
+        tolerances = (DEFAULT_ATOL if atol is None else atol, DEFAULT_RTOL if rtol is None else rtol)
+        return Baseline(plain, {name: AllClose(name, value, *tolerances) for name, value in measured.items()})
+
+    runs = [observe(torch.float64, None), *(observe(dtype, seed) for seed in range(NUDGED_RUNS))]
+    standards: dict[str, Standard] = {}
+    for name, value in measured.items():
+        exact, *nudged = (_counterpart(run, name, value) for run in runs)
+        standards[name] = Calibrated(name, value, exact, nudged, dtype)
+    return Baseline(plain, standards)
+
+
+def _counterpart(run: Observation, name: str, plain: Measured) -> torch.Tensor:
+    value = run.values.pop(name, None)
+    if not (isinstance(value, Measured) and value.tensor.shape == plain.tensor.shape):
+        raise UnavailableError(f"rounding alone changes the shape of the unsplit model's {name}")
+    return value.tensor

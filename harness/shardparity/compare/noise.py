@@ -1,0 +1,46 @@
+"""How far rounding alone moves each value of the unsplit model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from shardparity.core.seeds import derive_seed
+
+NUDGED_RUNS = 2
+# Masks are written into scores as -1e4, -1e9 or the lowest float. Their rounding would swamp the rest.
+MASK_MAGNITUDE = 5e3
+
+
+@dataclass(frozen=True)
+class Distance:
+    rms: float
+    peak: float
+
+    @classmethod
+    def of(cls, difference: torch.Tensor) -> "Distance":
+        peak = float(difference.abs().max()) if difference.numel() else 0.0
+        if peak in (0.0, float("inf")):
+            return cls(peak, peak)
+        # Scaled first, since squares can overflow.
+        return cls(peak * float((difference / peak).square().mean().sqrt()), peak)
+
+
+@torch.no_grad()
+def nudge(model: nn.Module, seed: int) -> None:
+    """Moves each weight to a neighbouring float, up or down."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "nudge"))
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            up = torch.empty(weight.shape, dtype=torch.bool).random_(generator=generator).to(weight.device)
+            weight.copy_(torch.nextafter(weight, torch.where(up, weight * 2, torch.zeros_like(weight))))
+
+
+def noise_of(exact: torch.Tensor, runs: list[torch.Tensor], dtype: torch.dtype) -> Distance:
+    """The farthest that any run strays from `exact`, and never less than one ulp."""
+    floor = Distance.of(exact * torch.finfo(dtype).eps)
+    distances = [floor, *(Distance.of(run.double() - exact) for run in runs)]
+    least = torch.finfo(dtype).tiny
+    return Distance(
+        max(least, *(each.rms for each in distances)), max(least, *(each.peak for each in distances))
+    )

@@ -1,0 +1,113 @@
+"""What a check sees of a model: named values, flat, on the CPU."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from transformers import Cache
+
+Fact = str | int | float | bool | None
+# Larger tensors that must be bit-equal travel as a digest, at the price of not knowing where they differ.
+MAX_EXACT_ELEMENTS = 2**17
+
+
+@dataclass
+class Measured:
+    """Floats that may differ from the reference's by noise."""
+
+    tensor: torch.Tensor
+    padded: torch.Tensor | None = None
+    """True at positions that only padding produced. Broadcasts against `tensor`."""
+
+
+@dataclass
+class Observation:
+    values: dict[str, Measured | torch.Tensor | Fact] = field(default_factory=dict)
+    """Whatever is not Measured must be equal exactly."""
+    main: str | None = None
+    """The value that the model exists to compute."""
+    absent: bool = False
+    """This rank is an early stage of a pipeline that answers on its last stage alone."""
+    waived: tuple[str, ...] = ()
+    """The groups of values, by the name that they were flattened under, that this twin was not asked for."""
+
+    def waives(self, name: str) -> bool:
+        return any(re.match(rf"(type\()?{group}\b", name) for group in self.waived)
+
+    def add_exact(self, name: str, tree: Any) -> None:
+        for path, leaf in flatten(tree, name):
+            large = isinstance(leaf, torch.Tensor) and leaf.numel() > MAX_EXACT_ELEMENTS
+            self.values[path] = digest(leaf) if large else leaf
+
+
+def main_value(values: Mapping[str, Any]) -> str | None:
+    """The first float tensor that is more than a loss."""
+    tensors = {name: value.tensor if isinstance(value, Measured) else value for name, value in values.items()}
+    floats = [
+        name for name, item in tensors.items() if isinstance(item, torch.Tensor) and item.is_floating_point()
+    ]
+    return next((name for name in floats if tensors[name].numel() > 1), floats[0] if floats else None)
+
+
+def flatten(tree: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor | Fact]]:
+    """Every leaf under a readable path. Each container's kind and length is a leaf too."""
+    dot = f"{name}." if name else ""
+    kind = f"type({name or 'output'})"
+    if isinstance(tree, torch.Tensor):
+        yield name or "output", to_host(tree)
+    elif tree is None or isinstance(tree, str | int | float | bool):
+        yield name or "output", tree
+    elif isinstance(tree, list | tuple):
+        yield kind, f"{type(tree).__name__} of {len(tree)}"
+        for index, item in enumerate(tree):
+            yield from flatten(item, f"{name or 'output'}[{index}]")
+    elif (parts := _parts(tree)) is not None:
+        yield kind, type(tree).__name__
+        for key, item in parts.items():
+            yield from flatten(item, f"{dot}{key}")
+    else:
+        yield kind, type(tree).__name__
+
+
+def _parts(tree: Any) -> Mapping[Any, Any] | None:
+    if isinstance(tree, Mapping):
+        return tree
+    if dataclasses.is_dataclass(tree):
+        return {part.name: getattr(tree, part.name) for part in dataclasses.fields(tree)}
+    if isinstance(tree, Cache) or _holds_tensors(tree):
+        return vars(tree)
+    return None
+
+
+def _holds_tensors(tree: Any) -> bool:
+    if isinstance(tree, torch.nn.Module | type):
+        return False
+    kinds = torch.Tensor | list | tuple | dict
+    return any(isinstance(value, kinds) for value in getattr(tree, "__dict__", {}).values())
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain copy of the whole value, which later changes to the model cannot reach."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor()
+    if tensor.is_meta:
+        return tensor.detach()
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+
+
+def digest(tensor: torch.Tensor) -> str:
+    content = "no data" if tensor.is_meta else hashlib.sha256(as_bytes(tensor).numpy().data).hexdigest()[:16]
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} with digest {content}"
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().reshape(-1)
+    # A single element counts as contiguous whatever its stride, but cannot then be reinterpreted.
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
+        torch.uint8
+    )

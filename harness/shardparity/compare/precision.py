@@ -1,0 +1,61 @@
+"""Makes runs in different dtypes and on different devices compute the same function."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+_DRAWS = {torch.rand, torch.randn}
+_DRAWS_LIKE: dict[Any, Any] = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
+
+
+@contextlib.contextmanager
+def comparable(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if dtype != torch.float32 or device.type != "cpu":
+            stack.enter_context(_SameDraws())
+        if dtype == torch.float64:
+            # Entered last and so asked first: its widening must not reach the draws themselves.
+            stack.enter_context(_KeepWide())
+        yield
+
+
+def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    model.to(dtype)
+    if dtype == torch.float64 and hasattr(model, "set_experts_implementation"):
+        # The fused expert kernels have no float64.
+        model.set_experts_implementation("eager")  # type: ignore[operator]
+    return model
+
+
+class _KeepWide(TorchFunctionMode):
+    """Model code asks for float32 to gain precision, which in a float64 run would lose it."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def widen(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+
+
+class _SameDraws(TorchFunctionMode):
+    """One seed gives other numbers in another dtype or on another device, so draw as float32 on the CPU."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _DRAWS_LIKE and type(args[0]) is torch.Tensor:
+            kwargs = {"dtype": args[0].dtype, "device": args[0].device} | kwargs
+            kwargs.pop("memory_format", None)
+            func, args = _DRAWS_LIKE[func], (args[0].shape,)
+        if func not in _DRAWS or kwargs.keys() & {"generator", "out"}:
+            return func(*args, **kwargs)
+        drawn = func(*args, **kwargs | {"dtype": torch.float32, "device": "cpu"})
+        return drawn.to(kwargs.get("device") or "cpu", kwargs.get("dtype") or torch.get_default_dtype())

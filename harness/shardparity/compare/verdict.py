@@ -1,0 +1,66 @@
+"""From every rank's observation to one outcome."""
+
+from shardparity.compare.baseline import Baseline
+from shardparity.compare.differences import compare
+from shardparity.compare.observation import Observation
+from shardparity.core.results import Finding, Outcome, Verdict
+
+MAX_FINDINGS = 20
+
+
+def judge(baseline: Baseline, observations: list[Observation], doubt: str | None) -> Verdict:
+    """`doubt` says why the split is not evident, if it is not."""
+    ranks = [compare(baseline, seen, rank) for rank, seen in enumerate(observations) if not seen.absent]
+    failed = [finding for rank in ranks for finding in rank.failed]
+    passed = [finding for rank in ranks for finding in rank.passed]
+    main, blind = baseline.observation.main, baseline.blind
+
+    notes = []
+    if padded := list(dict.fromkeys(name for rank in ranks for name in rank.in_padding)):
+        notes.append(f"differences at padded positions only, which do not count: {_some(padded)}")
+
+    if failed:
+        # The main output first, since that is what users know the model by.
+        failed.sort(key=lambda finding: finding.value != main)
+        others = len({finding.value for finding in failed}) - 1
+        outcome = Outcome.MISMATCH
+        message = str(failed[0]) + (f" ({others} more value{'s' * (others > 1)} wrong)" if others else "")
+    elif reason := doubt or _blindness(baseline, blind, answered=bool(ranks)):
+        outcome, message = Outcome.INCONCLUSIVE, reason
+    else:
+        outcome, message = Outcome.PASS, ""
+
+    worst = _worst(failed or passed)
+    return Verdict(
+        outcome=outcome,
+        message=message,
+        ratio=worst.ratio if worst else None,
+        error=worst.error if worst else None,
+        noise=worst.noise if worst else None,
+        limit=next((standard.limit for standard in baseline.standards.values()), None),
+        values=sum(not observations[-1].waives(name) for name in baseline.observation.values),
+        findings=failed[:MAX_FINDINGS],
+        blind=blind,
+        notes=notes,
+    )
+
+
+def _worst(findings: list[Finding]) -> Finding | None:
+    return max(findings, key=lambda finding: (finding.ratio or 0, finding.error or 0), default=None)
+
+
+def _blindness(baseline: Baseline, blind: list[str], answered: bool) -> str | None:
+    main = baseline.observation.main
+    if main is None or not answered:
+        return "the model returned no float values to compare"
+    if main in blind:
+        return f"the main output, {main}, is blind: zeros in its place would pass"
+    if len(blind) * 2 > len(baseline.standards):
+        return (
+            f"{len(blind)} of {len(baseline.standards)} values are blind, so zeros would pass: {_some(blind)}"
+        )
+    return None
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,49 @@
+"""Everything that differs between versions of transformers, or that leans on its private names."""
+
+import dataclasses
+import inspect
+from importlib.metadata import version
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.utils import output_capturing
+
+CACHE_NAMES = ("cache", "past_key_values")
+
+
+def cache_argument(model: nn.Module) -> str | None:
+    """The name under which this model takes its key-value cache."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), None)
+
+
+def config_fields(config_class: type) -> list[str]:
+    """The fields that a config's constructor takes, as opposed to those that it derives."""
+    if dataclasses.is_dataclass(config_class):
+        return [field.name for field in dataclasses.fields(config_class)]
+    return list(inspect.signature(config_class).parameters)
+
+
+def attention_implementation(model: nn.Module) -> str | None:
+    return getattr(getattr(model, "config", None), "_attn_implementation", None)
+
+
+def output_collector() -> Any:
+    """The lists into which hooks are gathering hidden states and attentions for the running forward."""
+    return output_capturing._active_collector.get()
+
+
+def capture_outputs_like(subclass: type, plain_class: type) -> None:
+    """transformers notes what a class can output in its constructor, under the exact class."""
+    recordable = getattr(plain_class, "_can_record_outputs", None)
+    dict.__setitem__(output_capturing._CAN_RECORD_REGISTRY, str(subclass), recordable)
+
+
+def quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def transformers_version() -> str:
+    return version("transformers")

@@ -1,0 +1,68 @@
+"""One check of one model under one plan."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from shardparity.core.plan import AXES, Plan, compact
+from shardparity.core.settings import Settings
+from shardparity.core.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Case:
+    spec: ModelSpec
+    plan: Plan
+    check: str
+    options: dict[str, Any]
+    """Arguments for `parallelize`."""
+    settings: Settings
+
+    @property
+    def variant(self) -> str:
+        """What the run changed about the model's calls and inputs. Empty for the standard ones."""
+        settings, parts = self.settings, []
+        if settings.attention:
+            parts.append(settings.attention)
+        if not settings.extra_outputs:
+            parts.append("no-extra-outputs")
+        if self.spec.is_checkpoint and settings.samples.given:
+            parts.append("own-samples")
+        return ",".join(parts)
+
+    @property
+    def id(self) -> str:
+        """Stable between runs and machines, since runs are compared by it."""
+        options = ",".join(f"{name}={_as_json(value)}" for name, value in sorted(self.options.items()))
+        return "/".join(
+            [
+                f"{self.spec.source}:{self.spec}",
+                self.settings.parallelizer + (f"({options})" if options else ""),
+                str(self.plan),
+                self.check + (f"({self.variant})" if self.variant else ""),
+                self.settings.dtype,
+                f"seed{self.settings.seed}",
+            ]
+        )
+
+    @property
+    def command(self) -> str:
+        """The shell command that repeats this case alone."""
+        settings, spec = self.settings, self.spec
+        flags: list[tuple[str, Any]] = [("class", spec.class_name)] if spec.is_checkpoint else []
+        for axis, degree in self.plan.degrees.items():
+            flags.append((axis, degree) if axis in AXES else ("axis", f"{axis}={degree}"))
+        flags += [(name, compact(value)) for name, value in self.plan.options.items()]
+        flags += [("option", f"{name}={_as_json(value)}") for name, value in self.options.items()]
+        flags += [("checks", self.check), ("dtype", settings.dtype), ("seed", settings.seed)]
+        flags += [(name, compact(value)) for name, value in settings.flags_to_repeat().items()]
+        words = ["shardparity", "check", spec.location or spec.class_name]
+        for name, value in flags:
+            flag = "--" + name.replace("_", "-")
+            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+        return shlex.join(words)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), sort_keys=True)

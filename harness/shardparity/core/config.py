@@ -1,0 +1,118 @@
+"""Finds and reads the config file, and lays the flags over it."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardparity.core.errors import UsageError
+from shardparity.core.files import decode_text, read_bytes
+from shardparity.core.plan import AXES, Plan
+from shardparity.core.settings import Settings
+
+OWN_FILES = ("shardparity.toml", "shardparity.yaml", "shardparity.yml")
+MAX_BYTES = 2**20
+
+
+def load_settings(flags: Mapping[str, Any]) -> Settings:
+    """`flags` maps each flag's name to its value, or to None where it was not given."""
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    path = Path(given.pop("config")) if "config" in given else _discover()
+    settings = Settings()
+    if path:
+        settings = Settings.parse(_read(path), str(path), {"folder": path.parent})
+    return _overlay(settings, given).loaded_from(str(path) if path else None)
+
+
+def _overlay(settings: Settings, flags: dict[str, Any]) -> Settings:
+    plan = {name: flags.pop(name) for name in Plan.model_fields if name in flags}
+    if "axis" in flags:
+        plan["axes"] = _assignments(flags.pop("axis"), "--axis", "cp=2")
+    options = settings.options | _assignments(flags.pop("option", []), "--option", "microbatches=4")
+    # Degrees on the command line are the whole mesh, so that `--tp 2` means the same in every folder.
+    replaced = {*AXES, "axes"} if plan.keys() & {*AXES, "axes"} else set()
+    if replaced and plan.get("pp") != settings.plan.pp:
+        replaced.add("layers_per_stage")
+    plan = settings.plan.model_dump(exclude_unset=True, exclude=replaced) | plan
+
+    parsed = Settings.parse(flags | {"plan": Plan.parse(plan, "flags"), "options": options}, "flags")
+    changes = {name: getattr(parsed, name) for name in parsed.model_fields_set}
+    if "profile" in flags and "models" not in flags:
+        changes["models"] = ()
+    if "models" in flags and "profile" not in flags:
+        changes["profile"] = parsed.profile
+    return settings.model_copy(update=changes)
+
+
+def _assignments(words: list[str], flag: str, example: str) -> dict[str, Any]:
+    values = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not (name and equals):
+            raise UsageError(f"{flag} takes NAME=VALUE, not '{word}'; write it like {flag} {example}")
+        try:
+            values[name.strip()] = json.loads(text)
+        except ValueError:
+            values[name.strip()] = text
+    return values
+
+
+def _discover() -> Path | None:
+    present = [Path(name) for name in OWN_FILES if Path(name).is_file()]
+    if len(present) > 1:
+        raise UsageError(f"both {present[0]} and {present[1]} exist; remove one, or choose with --config")
+    if present:
+        return present[0]
+    project = Path("pyproject.toml")
+    if project.is_file() and "shardparity" in _tools(_parse(project)):
+        return project
+    return None
+
+
+def _tools(document: Any) -> Mapping[str, Any]:
+    tools = document.get("tool") if isinstance(document, dict) else None
+    return tools if isinstance(tools, dict) else {}
+
+
+def _read(path: Path) -> Any:
+    document = _parse(path)
+    if "shardparity" in _tools(document):
+        return _tools(document)["shardparity"]
+    if path.name == "pyproject.toml":
+        raise UsageError(f"{path} has no [tool.shardparity] table; add one, or name another file")
+    return {} if document is None else document
+
+
+def _parse(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
+        raise UsageError(f"{path} is neither TOML nor YAML; give a file that ends in .toml, .yaml or .yml")
+    text = decode_text(read_bytes(path, MAX_BYTES), str(path))
+    try:
+        return tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _StrictLoader)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}; correct that line") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(
+            f"{path} is not valid YAML: {error.problem} (line {line}); correct that line"
+        ) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} cannot be parsed: {str(error).splitlines()[0]}; correct the file") from None
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key '{key.value}' is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,38 @@
+"""Errors that have a meaning for the verdict, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """A wrong call or file. The message is one line: the cause, then the way out."""
+
+
+class PlanError(UsageError):
+    """The plan does not fit the model. The message leaves it to the caller to name the model."""
+
+
+class UnavailableError(Exception):
+    """The unsplit model cannot be built or cannot do this, so parallelism is not to blame."""
+
+
+class ParityWarning(UserWarning):
+    """Something that a parallelizer wants known. The harness adds it to the result's notes."""
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(word.lower(), by_lowercase, n=1, cutoff=cutoff)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def way_out(word: str, choices: Iterable[str]) -> str:
+    """What to say after rejecting `word`: the nearest right one, or else all of them."""
+    choices = list(choices)
+    match = nearest(word, choices)
+    return f"did you mean '{match}'?" if match else f"use one of: {', '.join(choices)}"
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
+    return text if len(text) <= limit else text[: limit - 3] + "..."

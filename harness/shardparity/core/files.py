@@ -1,0 +1,62 @@
+"""Reading files as people save them, and writing so that no half-written file is left."""
+
+import codecs
+import os
+import tomllib
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from shardparity.core.errors import UsageError
+
+# UTF-32 first: its little-endian mark starts with that of UTF-16.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
+    if len(data) > limit:
+        raise UsageError(f"{path} is larger than {limit // 2**20} MiB; give a smaller file")
+    return data
+
+
+def decode_text(data: bytes, source: str) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{source}: line {line} is not valid UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise UsageError(f"{source} is not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def fixture_path(name: str) -> Path:
+    """A file of fixtures/: inside the package in a wheel, beside harness/ in a checkout."""
+    package = Path(str(resources.files("shardparity")))
+    bundled = package / "_bundled" / "fixtures"
+    return (bundled if bundled.is_dir() else package.parents[1] / "fixtures") / name
+
+
+def read_fixture(name: str) -> dict[str, Any]:
+    return tomllib.loads(fixture_path(name).read_text(encoding="utf-8"))

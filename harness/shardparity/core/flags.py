@@ -1,0 +1,46 @@
+"""The flags that the command line and pytest share. Values stay text until the typed config parses them."""
+
+from typing import NamedTuple
+
+
+class Flag(NamedTuple):
+    name: str
+    metavar: str
+    """Empty for a switch."""
+    help: str
+    repeatable: bool = False
+
+    @property
+    def spelled(self) -> str:
+        return self.name.replace("_", "-")
+
+
+SELECTION_FLAGS = (
+    Flag("models", "A,B", "Model types, class names, hub ids, folders or module:function."),
+    Flag("profile", "NAME", "quick (the default), full or pretrained."),
+)
+
+COMMON_FLAGS = (
+    Flag("parallelizer", "P", "builtin (the default), or module:attribute."),
+    Flag("pp", "N", "Pipeline stages."),
+    Flag("tp", "N", "Tensor-parallel ranks."),
+    Flag("fsdp", "N", "Sharded data-parallel ranks."),
+    Flag("dp", "N", "Replicas."),
+    Flag("ep", "N", "Expert-parallel ranks."),
+    Flag("axis", "NAME=N", "A further mesh axis, for your own parallelizer.", repeatable=True),
+    Flag("microbatches", "N", "Micro-batches a batch. The default is one a stage."),
+    Flag("layers_per_stage", "A,B", "Layers on each stage, where -1 shares out the rest."),
+    Flag("option", "NAME=VALUE", "An argument for parallelize, as JSON or text.", repeatable=True),
+    Flag("imports", "A,B", "Modules that register pipelined classes."),
+    Flag("checks", "A,B", "forward, roundtrip. The default is all that apply."),
+    Flag("dtype", "D", "float32 (the default), bfloat16 or float16."),
+    Flag("device", "D", "auto (the default), cpu, cuda, cuda:1 and so on."),
+    Flag("attention", "NAME", "eager or sdpa. The default is eager for tiny models, and a checkpoint's own."),
+    Flag("timeout", "SECONDS", "For the ranks' part of each case. The default is 600."),
+    Flag("seed", "N", "For weights and inputs. The default is 0."),
+    Flag("atol", "X", "Judge by allclose with this absolute tolerance, and not by noise."),
+    Flag("rtol", "X", "Judge by allclose with this relative tolerance, and not by noise."),
+    Flag("strict", "", "Fail on a skip."),
+    Flag("config", "FILE", "A TOML or YAML config. The default is shardparity.toml or [tool.shardparity]."),
+    Flag("out", "FILE.json", "The run file. The default is a new file in reports/."),
+)

@@ -1,0 +1,63 @@
+"""Loads the user's own code by name."""
+
+import sys
+from functools import reduce
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from shardparity.core.errors import UsageError, nearest, one_line
+
+_registering_modules: dict[str, str] = {}
+
+
+def import_user_module(name: str) -> ModuleType:
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        return import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise UsageError(
+                f"there is no module '{name}'; put it in the current folder or on PYTHONPATH, and name it without .py"
+            ) from None
+        raise UsageError(f"importing '{name}' raised {one_line(error)}; mend that module") from None
+
+
+def load_attribute(reference: str) -> Any:
+    """The object that `module:attribute` names."""
+    module_name, _, attribute = reference.partition(":")
+    module = import_user_module(module_name)
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        match = nearest(attribute, dir(module))
+        advice = f"did you mean '{match}'?" if match else "name one as module:attribute"
+        raise UsageError(f"the module '{module_name}' has no '{attribute}'; {advice}") from None
+
+
+def note_registering_module(name: str) -> None:
+    _registering_modules[name] = getattr(sys.modules.get(name), "__file__", None) or ""
+
+
+def registering_modules() -> dict[str, str]:
+    """The name and file of each module that has registered a pipelined class in this process.
+
+    Ranks are other processes. Unless they load these too, they would test the generated class instead.
+    """
+    return dict(_registering_modules)
+
+
+def load_module_file(name: str, file: str) -> None:
+    """Imports a module that may not be on the path, such as a conftest.py."""
+    if getattr(sys.modules.get(name), "__file__", None) == file:
+        return
+    spec = spec_from_file_location(name, file)
+    if spec is None or spec.loader is None:
+        raise UsageError(
+            f"the ranks cannot import '{name}', which registers a pipelined class; move it to a file"
+        )
+    sys.modules[name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)

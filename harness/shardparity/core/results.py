@@ -1,0 +1,113 @@
+"""What a case came to."""
+
+import math
+from enum import StrEnum
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel
+
+from shardparity.core.case import Case
+
+
+class Outcome(StrEnum):
+    PASS = "pass"
+    MISMATCH = "mismatch"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    UNSUPPORTED = "unsupported"
+    UNAVAILABLE = "unavailable"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def is_skip(self) -> bool:
+        return self in (Outcome.UNSUPPORTED, Outcome.UNAVAILABLE)
+
+
+Finite = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
+# An exception's text may hold lone surrogates, which no UTF-8 file can.
+Text = Annotated[str, AfterValidator(lambda text: text.encode(errors="backslashreplace").decode())]
+
+
+class Finding(BaseModel):
+    """One value on one rank, and how it stands against the reference."""
+
+    value: Text
+    rank: int
+    message: Text
+    position: list[int] | None = None
+    ratio: Finite = None
+    error: Finite = None
+    noise: Finite = None
+
+    def __str__(self) -> str:
+        return f"{self.value} on rank {self.rank}: {self.message}"
+
+
+class Evidence(BaseModel):
+    """What the ranks held while the model was split."""
+
+    whole_bytes: int
+    rank_bytes: list[int]
+    left_whole: list[str]
+    """Modules whose weights every rank holds in full."""
+
+
+class Verdict(BaseModel):
+    outcome: Outcome
+    message: Text = ""
+    ratio: Finite = None
+    error: Finite = None
+    noise: Finite = None
+    limit: Finite = None
+    values: int = 0
+    """How many values were compared on each rank."""
+    findings: list[Finding] = []
+    blind: list[str] = []
+    evidence: Evidence | None = None
+    notes: list[Text] = []
+    details: Text = ""
+    """Tracebacks, stacks and output of the ranks."""
+
+
+class Result(Verdict):
+    id: Text
+    model: str
+    model_type: str
+    task: str
+    source: str
+    location: Text
+    parallelizer: Text
+    plan: dict[str, int]
+    plan_options: dict[str, Any]
+    options: dict[str, Any]
+    check: str
+    variant: str
+    dtype: str
+    seed: int
+    expected: bool
+    seconds: float
+    command: Text
+
+    @classmethod
+    def of(cls, case: Case, verdict: Verdict, seconds: float) -> "Result":
+        settings, outcome = case.settings, verdict.outcome
+        return cls(
+            **dict(verdict),
+            id=case.id,
+            model=case.spec.class_name,
+            model_type=case.spec.model_type,
+            task=case.spec.task,
+            source=case.spec.source,
+            location=case.spec.location,
+            parallelizer=settings.parallelizer,
+            plan=case.plan.degrees,
+            plan_options=case.plan.options,
+            options=case.options,
+            check=case.check,
+            variant=case.variant,
+            dtype=settings.dtype,
+            seed=settings.seed,
+            expected=outcome is Outcome.PASS or (outcome.is_skip and not settings.strict),
+            seconds=round(seconds, 3),
+            command=case.command,
+        )

@@ -1,0 +1,81 @@
+"""A run's results, and the JSON file that keeps them."""
+
+import json
+import os
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from shardparity.core.errors import UsageError
+from shardparity.core.files import write_atomically
+from shardparity.core.results import Outcome, Result
+
+SCHEMA = 1
+SAVE_EVERY_SECONDS = 5.0
+
+
+@dataclass
+class Run:
+    path: Path
+    environment: dict[str, Any] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    _saved_at: float = float("-inf")
+
+    @classmethod
+    def start(cls, out: str | None) -> "Run":
+        """Begin a run, refusing now a file that could not be written at its end."""
+        default = f"reports/run-{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.getpid()}.json"
+        path = Path(out or default).expanduser()
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if path.exists() and not path.is_file():
+            raise UsageError(
+                f"cannot write the run file {path}: it is not a plain file; name a file with --out"
+            )
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UsageError(
+                f"cannot write the run file {path}: {folder} is not a writable folder; change --out"
+            )
+        if path.is_file() and path.stat().st_size and not _is_run_file(path):
+            raise UsageError(f"{path} exists and is not a run file; remove it, or choose another --out")
+        return cls(path)
+
+    @property
+    def exit_status(self) -> int:
+        passed = any(result.outcome is Outcome.PASS for result in self.results)
+        return 0 if passed and all(result.expected for result in self.results) else 1
+
+    def add(self, result: Result) -> None:
+        self.results.append(result)
+        if time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS:
+            self.save(complete=False)
+
+    def save(self, complete: bool) -> None:
+        document = {
+            "schema": SCHEMA,
+            "started": self.started.isoformat(timespec="seconds"),
+            "complete": complete,
+            "environment": self.environment,
+            "results": [_identity_first(result.model_dump(mode="json")) for result in self.results],
+        }
+        try:
+            write_atomically(self.path, (json.dumps(document, indent=1, allow_nan=False) + "\n").encode())
+        except OSError as error:
+            raise UsageError(
+                f"cannot write the run file {self.path}: {error.strerror}; change --out"
+            ) from None
+        self._saved_at = time.monotonic()
+
+
+def _identity_first(result: dict[str, Any]) -> dict[str, Any]:
+    return {"id": result["id"]} | result
+
+
+def _is_run_file(path: Path) -> bool:
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(document, dict) and {"schema", "results"} <= document.keys()

@@ -1,0 +1,82 @@
+"""The base of everything that users write: typed, frozen, and strict about keys."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from shardparity.core.errors import UsageError, way_out
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+CommaSeparated = BeforeValidator(_listed)
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        tidy = tidy_keys(values)
+        for key in tidy:
+            if key not in known:
+                raise ValueError(f"unknown key '{key}'; {cls._advice(key, known)}")
+        return tidy
+
+    @classmethod
+    def _advice(cls, key: str, known: list[str]) -> str:
+        return way_out(key, known)
+
+    @classmethod
+    def parse(cls, values: Any, source: str, context: Mapping[str, Any] | None = None) -> Self:
+        """Validate `values`, or raise a one-line UsageError that starts with `source`."""
+        try:
+            return cls.model_validate(values, context=context)
+        except ValidationError as error:
+            raise UsageError(f"{source}: {_explain(error)}") from None
+
+
+def tidy_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Keys as a flag would spell them (`layers-per-stage`), or in other letter case, are the same key."""
+    tidy: dict[str, Any] = {}
+    for key, value in values.items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name in tidy:
+            raise ValueError(f"the key '{name}' is given twice; keep one")
+        tidy[name] = value
+    return tidy
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
+    if first["type"] == "value_error":
+        message = first["msg"].removeprefix("Value error, ")
+    elif first["type"] == "missing":
+        message = "this key is required; add it"
+    else:
+        wanted = {"model_type": "a table of keys", "tuple_type": "a list"}.get(first["type"])
+        rule = f"expected {wanted}" if wanted else first["msg"].replace("Input should", "should")
+        message = f"{rule}, not {first['input']!r:.60}"
+    return f"{place}: {message}" if place else message

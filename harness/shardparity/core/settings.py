@@ -1,0 +1,96 @@
+"""The typed config: every setting of a run, whether it came from a file or a flag."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator
+
+from shardparity.core.errors import way_out
+from shardparity.core.plan import Plan
+from shardparity.core.samples import Samples, beside_config
+from shardparity.core.section import CommaSeparated, Integer, Number, Section, folded
+
+PROFILES = ("quick", "full", "pretrained")
+DTYPES = ("float32", "bfloat16", "float16")
+_DTYPE_SPELLINGS = {
+    "fp32": "float32",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+}
+
+
+def _one_of(choices: tuple[str, ...], spellings: dict[str, str] | None = None) -> AfterValidator:
+    def choose(value: str) -> str:
+        word = value.lower().removeprefix("torch.")
+        word = (spellings or {}).get(word, word)
+        if word not in choices:
+            raise ValueError(f"'{value}' is not known; {way_out(word, choices)}")
+        return word
+
+    return AfterValidator(choose)
+
+
+Names = Annotated[tuple[str, ...], CommaSeparated]
+
+
+class PretrainedRow(Section):
+    """One row of the `pretrained` profile."""
+
+    checkpoint: str = Field(min_length=1)
+    class_name: str | None = Field(None, alias="class")
+    plan: Plan = Plan()
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @field_validator("checkpoint")
+    @classmethod
+    def _local_if_present(cls, value: str, info: ValidationInfo) -> str:
+        return str(folder) if (folder := beside_config(value, info)).is_dir() else value
+
+
+class Settings(Section):
+    models: Names = ()
+    profile: Annotated[str, _one_of(PROFILES)] = "quick"
+    checks: Annotated[tuple[Annotated[str, BeforeValidator(folded)], ...], CommaSeparated] = ()
+    parallelizer: str = Field("builtin", min_length=1)
+    imports: Names = ()
+    plan: Plan = Plan()
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+    dtype: Annotated[str, _one_of(DTYPES, _DTYPE_SPELLINGS)] = "float32"
+    device: Annotated[str, BeforeValidator(folded)] = "auto"
+    attention: Annotated[str, _one_of(("eager", "sdpa"))] | None = None
+    extra_outputs: bool = True
+    seed: Integer = Field(0, ge=0, lt=2**32)
+    timeout: Number = Field(600, gt=0, le=10**6)
+    atol: Annotated[Number, Field(ge=0)] | None = None
+    rtol: Annotated[Number, Field(ge=0)] | None = None
+    strict: bool = False
+    out: str | None = None
+
+    samples: Samples = Samples()
+    pretrained: tuple[PretrainedRow, ...] = ()
+
+    _config_file: str | None = None
+
+    @classmethod
+    def _advice(cls, key: str, known: list[str]) -> str:
+        if key in Plan.model_fields:
+            return f"did you mean 'plan.{key}'?"
+        return super()._advice(key, known)
+
+    def loaded_from(self, config_file: str | None) -> "Settings":
+        settings = self.model_copy()
+        settings._config_file = config_file
+        return settings
+
+    @property
+    def config_file(self) -> str | None:
+        return self._config_file
+
+    def flags_to_repeat(self) -> dict[str, Any]:
+        """The flags, beside a case's own, without which a command would not repeat this run."""
+        names = {"parallelizer", "imports", "device", "attention", "timeout", "atol", "rtol"}
+        flags = self.model_dump(include=names, exclude_unset=True, exclude_none=True)
+        flags = {name: value for name, value in flags.items() if value != ()}
+        return flags | ({"config": self._config_file} if self._config_file else {})

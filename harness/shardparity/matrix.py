@@ -1,0 +1,128 @@
+"""Which cases a run is made of."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, groupby, islice
+from typing import Any
+
+from shardparity import checks
+from shardparity.core.case import Case
+from shardparity.core.errors import UsageError, way_out
+from shardparity.core.files import read_fixture
+from shardparity.core.plan import Plan
+from shardparity.core.settings import Settings
+from shardparity.core.spec import ModelSpec, Reading, Task
+
+DEFAULT_PLAN = Plan(pp=2)
+DEEP_PLAN = Plan(pp=4)
+# The quick profile's size. More checks take turns within it, and do not add to it.
+QUICK_CLASSES_A_FAMILY = 2
+QUICK_CHECKS_A_CLASS = 2
+
+Ask = Callable[..., Any]
+"""Runs `module:function` where torch is loaded."""
+
+
+@dataclass
+class Selection:
+    cases: list[Case] = field(default_factory=list)
+    readings: list[str] = field(default_factory=list)
+    """How each model argument was read."""
+
+
+class Matrix:
+    def __init__(self, settings: Settings, ask: Ask, lacking: Iterable[str]) -> None:
+        self._settings, self._ask = settings, ask
+        self._checks = list(dict.fromkeys(settings.checks)) or [
+            name for name in checks.NAMES if name not in lacking
+        ]
+
+    def for_model(self, model: str, class_name: str | None) -> Selection:
+        reading: Reading = self._ask("catalog.resolve:resolve", model, class_name)
+        return Selection(self._cases(reading.specs, DEFAULT_PLAN), [f"{model} is {reading.description}"])
+
+    def for_run(self) -> Selection:
+        settings = self._settings
+        if settings.profile == "pretrained":
+            return self._pretrained()
+        readings = {model: self._ask("catalog.resolve:resolve", model) for model in settings.models}
+        specs = [spec for reading in readings.values() for spec in reading.specs]
+        if settings.profile == "quick" and not specs:
+            cases = self._quick(self._ask("catalog.classes:core_specs"))
+        else:
+            specs = specs or self._ask("catalog.classes:core_specs")
+            cases = self._cases(specs, DEFAULT_PLAN)
+            if settings.profile == "full" and not (settings.plan.degrees or settings.plan.layers_per_stage):
+                cases += self._cases(representatives(specs, 1), DEEP_PLAN)
+        return _selection(cases, [f"{model} is {reading.description}" for model, reading in readings.items()])
+
+    def _quick(self, specs: list[ModelSpec]) -> list[Case]:
+        turns = cycle(self._checks)
+        count = len(self._checks) if self._settings.checks else min(len(self._checks), QUICK_CHECKS_A_CLASS)
+        return [
+            case
+            for spec in representatives(specs, QUICK_CLASSES_A_FAMILY)
+            for case in self._cases([spec], DEFAULT_PLAN, list(islice(turns, count)))
+        ]
+
+    def _pretrained(self) -> Selection:
+        settings = self._settings
+        rows = [
+            *Settings.parse(read_fixture("pretrained.toml"), "pretrained.toml").pretrained,
+            *settings.pretrained,
+        ]
+        names = [row.checkpoint for row in rows]
+        for model in settings.models:
+            if model not in names:
+                raise UsageError(
+                    f"no row of the pretrained profile has the checkpoint '{model}'; {way_out(model, names)}"
+                )
+        cases = []
+        for row in rows:
+            if not settings.models or row.checkpoint in settings.models:
+                reading = self._ask("catalog.resolve:checkpoint_reading", row.checkpoint, row.class_name)
+                plan = row.plan if row.plan.degrees else row.plan.replace(**DEFAULT_PLAN.degrees)
+                cases += self._cases(reading.specs, plan, options=row.options)
+        return _selection(cases, [])
+
+    def _cases(
+        self,
+        specs: Sequence[ModelSpec],
+        default: Plan,
+        names: list[str] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> list[Case]:
+        settings = self._settings
+        plan = settings.plan if settings.plan.degrees else default.replace(**settings.plan.options)
+        options = (options or {}) | settings.options
+        return [
+            Case(spec, plan, check, options, settings) for spec in specs for check in names or self._checks
+        ]
+
+
+def validate(settings: Settings) -> None:
+    """What can be refused before any process starts."""
+    for name in settings.checks:
+        if name not in checks.NAMES:
+            raise UsageError(f"there is no check '{name}'; {way_out(name, checks.NAMES)}")
+    plan = settings.plan
+    if not plan.degrees and plan.model_fields_set - {"microbatches", "layers_per_stage"}:
+        raise UsageError("the plan splits nothing, since every degree is 1; give one above 1, such as --pp 2")
+
+
+def representatives(specs: Sequence[ModelSpec], count: int) -> list[ModelSpec]:
+    """`count` classes of each family, each for the task that has been chosen least so far."""
+    chosen: list[ModelSpec] = []
+    served: Counter[Task] = Counter()
+    for _, family in groupby(specs, lambda spec: (spec.model_type, spec.location)):
+        picks = sorted(family, key=lambda spec: served[spec.task])[:count]
+        served.update(spec.task for spec in picks)
+        chosen += picks
+    return chosen
+
+
+def _selection(cases: list[Case], readings: list[str]) -> Selection:
+    """Without repeats, and with cases of one size together, so that their ranks stay warm."""
+    unique = {case.id: case for case in cases}
+    return Selection(sorted(unique.values(), key=lambda case: case.plan.world_size), readings)

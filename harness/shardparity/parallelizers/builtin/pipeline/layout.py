@@ -1,0 +1,80 @@
+"""Which stage makes each call, and which stages hold each weight."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardparity.parallelizers.builtin.pipeline.survey import Survey
+from shardparity.parallelizers.builtin.pipeline.units import Units
+
+
+@dataclass(frozen=True)
+class Layout:
+    stages: int
+    calls: dict[str, list[int]]
+    """The stage of a unit's first call, its second, and so on. Calls after the last layer are `head`."""
+    holders: dict[str, frozenset[int]]
+    """A weight that several stages use is held by each of them."""
+    unit_weights: dict[str, frozenset[str]]
+
+    @property
+    def head(self) -> int:
+        """Stands for the last stage where it works on the whole batch."""
+        return self.stages
+
+    def stage_of(self, unit: str, earlier_calls: int) -> int:
+        planned = self.calls[unit]
+        return planned[min(earlier_calls, len(planned) - 1)]
+
+    def can_run(self, unit: str, stage: int) -> bool:
+        return all(stage in self.holders[name] for name in self.unit_weights[unit])
+
+
+def lay_out(model: nn.Module, units: Units, survey: Survey, layers_per_stage: list[int]) -> Layout:
+    stages = len(layers_per_stage)
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    unit_weights = {
+        unit: frozenset(names[id(weight)] for weight in module.parameters())
+        for unit, module in units.modules.items()
+    }
+    calls: dict[str, list[int]] = defaultdict(list)
+    holders: dict[str, set[int]] = defaultdict(set)
+
+    def hold(weights: set[str] | frozenset[str], stage: int, onwards: bool = False) -> None:
+        first = min(stage, stages - 1)
+        for name in weights:
+            holders[name].update(range(first, stages) if onwards else [first])
+
+    # Every later stage runs the glue again, and so needs what the glue reads.
+    hold(survey.opening_weights, 0, onwards=True)
+    for call, stage in zip(survey.calls, _stages_of_calls(survey, layers_per_stage), strict=True):
+        calls[call.unit].append(stage)
+        hold(call.weights | unit_weights[call.unit], stage)
+        hold(call.glue_weights, stage, onwards=True)
+
+    # Other inputs may reach a unit that the survey did not. It goes where its weights are, or with its neighbour.
+    neighbour = 0
+    for unit, weights in unit_weights.items():
+        if unit not in calls:
+            placed = set.intersection(*(holders[name] for name in weights))
+            calls[unit] = [min(placed, default=neighbour)]
+            hold(weights, calls[unit][0])
+        neighbour = calls[unit][-1]
+
+    everywhere = frozenset(range(stages))
+    complete = {name: frozenset(holders[name]) or everywhere for name in names.values()}
+    return Layout(stages, dict(calls), complete, unit_weights)
+
+
+def _stages_of_calls(survey: Survey, layers_per_stage: list[int]) -> list[int]:
+    """What comes between two layers stays with the first of them."""
+    remaining = [stage for stage, count in enumerate(layers_per_stage) for _ in range(count)]
+    stages, stage = [], 0
+    for call in survey.calls:
+        if call.is_layer:
+            stage = remaining.pop(0)
+        elif not remaining:
+            stage = len(layers_per_stage)
+        stages.append(stage)
+    return stages

@@ -1,0 +1,98 @@
+"""One dry run, which finds the order of a model's calls and the weights that each reads.
+
+It runs on a copy whose weights are one number each, so it needs no memory for them.
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardparity.core.errors import PlanError, one_line
+from shardparity.inputs.make import example_inputs
+from shardparity.parallelizers.builtin.pipeline.units import Forward, find_units, intercepting
+
+_HARMLESS_WEIGHT = 0.01
+
+
+@dataclass
+class Call:
+    unit: str
+    is_layer: bool
+    weights: set[str]
+    glue_weights: set[str] = field(default_factory=set)
+    """What the glue reads between this call and the next."""
+
+
+@dataclass
+class Survey:
+    calls: list[Call] = field(default_factory=list)
+    opening_weights: set[str] = field(default_factory=set)
+    """What the glue reads before the first call."""
+
+    @property
+    def layer_count(self) -> int:
+        return sum(call.is_layer for call in self.calls)
+
+
+def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
+    hollow = _hollow_copy(model).eval()
+    device = next(hollow.parameters()).device
+    units, survey = find_units(hollow), Survey()
+    reads = _WeightReads(hollow, survey.opening_weights)
+
+    def note(unit: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = Call(unit, unit in units.layers, set())
+        survey.calls.append(call)
+        reads.into = call.weights
+        output = forward(*args, **kwargs)
+        reads.into = call.glue_weights
+        return output
+
+    def fit(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = (
+            next(hollow.parameters()).dtype if inputs is None and tensor.is_floating_point() else tensor.dtype
+        )
+        return tensor.to(device, dtype, copy=True)
+
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            given = example_inputs(hollow, rows=2) if inputs is None else dict(inputs)
+            given = tree_map_only(torch.Tensor, fit, given)
+            with intercepting(units, note), reads:
+                hollow(**given)
+    except Exception as error:
+        if inputs is not None:
+            raise
+        raise PlanError(
+            f"cannot make inputs for {type(model).__name__} from its config ({one_line(error, 120)}); "
+            "set the model's example_inputs before parallelize()"
+        ) from error
+    return survey
+
+
+def _hollow_copy(model: nn.Module) -> nn.Module:
+    def hollow(weight: nn.Parameter) -> nn.Parameter:
+        value = torch.full((), _HARMLESS_WEIGHT, dtype=weight.dtype, device=weight.device)
+        return nn.Parameter(value.expand(weight.shape), weight.requires_grad)
+
+    return copy.deepcopy(model, {id(weight): hollow(weight) for weight in model.parameters()})
+
+
+class _WeightReads(TorchDispatchMode):
+    def __init__(self, model: nn.Module, into: set[str]) -> None:
+        super().__init__()
+        self.into = into
+        self._names = {weight.untyped_storage(): name for name, weight in model.named_parameters()}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+                name = self._names.get(leaf.untyped_storage())
+                self.into.update([name] if name else [])
+        return func(*args, **(kwargs or {}))

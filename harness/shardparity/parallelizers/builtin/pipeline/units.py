@@ -1,0 +1,94 @@
+"""Finds a model's units and which of them are layers, and intercepts calls to them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+Handler = Callable[[str, Forward, tuple[Any, ...], dict[str, Any]], Any]
+
+
+@dataclass(frozen=True)
+class Units:
+    modules: dict[str, nn.Module]
+    layers: frozenset[str]
+    """The repeated blocks, which `layers_per_stage` counts."""
+
+
+def find_units(model: nn.Module) -> Units:
+    """Each block of a stack is a unit, and so is every largest module that holds weights but no stack."""
+    has_lists = any(isinstance(module, nn.ModuleList) and _has_weights(module) for module in model.modules())
+    stack_type = nn.ModuleList if has_lists else nn.Sequential
+    modules: dict[int, tuple[str, nn.Module]] = {}
+    stacks: list[list[str]] = []
+
+    def visit(parent: nn.Module, prefix: str) -> None:
+        blocks = []
+        for name, child in parent.named_children():
+            if not _has_weights(child):
+                continue
+            is_block = isinstance(parent, stack_type)
+            holds_stack = any(
+                isinstance(inner, stack_type) and _has_weights(inner) for inner in child.modules()
+            )
+            if isinstance(child, nn.ModuleList | nn.ModuleDict) or (holds_stack and not is_block):
+                visit(child, f"{prefix}{name}.")
+            elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
+                unit, _ = modules.setdefault(id(child), (prefix + name, child))
+                blocks += [unit] if is_block else []
+        stacks.append(blocks)
+
+    visit(model, "")
+    by_name = dict(modules.values())
+    # Beside attention blocks, a stack of convolutions or norms is not what anyone means by layers.
+    attending = [stack for stack in stacks if any(_attends(by_name[name]) for name in stack)]
+    return Units(by_name, frozenset(name for stack in attending or stacks for name in stack))
+
+
+def replace_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> Callable[[], None]:
+    """Wraps this one instance's `forward`, keeping its signature, and returns how to undo that."""
+    own, original = vars(module).get("forward"), module.forward
+    vars(module)["forward"] = functools.wraps(original)(wrap(original))
+
+    def undo() -> None:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+    return undo
+
+
+@contextlib.contextmanager
+def intercepting(units: Units, handler: Handler) -> Iterator[None]:
+    """Sends calls to `handler`, except those that one unit makes to another."""
+    inside = False
+
+    def wrap(name: str, forward: Forward) -> Forward:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal inside
+            if inside:
+                return forward(*args, **kwargs)
+            inside = True
+            try:
+                return handler(name, forward, args, kwargs)
+            finally:
+                inside = False
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name, module in units.modules.items():
+            stack.callback(replace_forward(module, functools.partial(wrap, name)))
+        yield
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _attends(block: nn.Module) -> bool:
+    return any("Attention" in type(module).__name__ for module in block.modules())

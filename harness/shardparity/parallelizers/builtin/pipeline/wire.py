@@ -1,0 +1,87 @@
+"""Moves objects that hold tensors between the ranks of a pipeline."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardparity.compare.observation import as_bytes
+from shardparity.parallelizers.builtin.pipeline.packing import pack, unpack
+
+
+@dataclass
+class Parcel:
+    """An object in transit: a header that says what it is, and one flat buffer for each tensor."""
+
+    header: bytes
+    buffers: list[torch.Tensor]
+
+    @property
+    def payload(self) -> list[torch.Tensor]:
+        return [buffer for buffer in self.buffers if buffer.numel()]
+
+
+class Wire:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self._home = group, device
+        self.stage, self.stages = group.rank(), group.size()
+        # Gloo, which ranks that share a device must use, sends from host memory alone.
+        self.device = torch.device("cpu") if dist.get_backend(group) == "gloo" else device
+
+    def peer(self, stage: int) -> int:
+        return dist.get_global_rank(self.group, stage)
+
+    def wrap(self, item: Any) -> Parcel:
+        description, tensors = pack(item)
+        forms = [(tensor.shape, tensor.dtype, tensor.device.type == self._home.type) for tensor in tensors]
+        return Parcel(
+            pickle.dumps((description, forms)), [as_bytes(tensor).to(self.device) for tensor in tensors]
+        )
+
+    def unwrap(self, parcel: Parcel) -> Any:
+        description, forms = pickle.loads(parcel.header)
+        tensors = [
+            buffer.view(dtype).view(shape).to(self._home if at_home else "cpu")
+            for buffer, (shape, dtype, at_home) in zip(parcel.buffers, forms, strict=True)
+        ]
+        return unpack(description, tensors, self._home)
+
+    def announce(self, parcel: Parcel, stage: int) -> list[Any]:
+        """Starts sending the header, and returns the work to wait for."""
+        return [dist.isend(part, self.peer(stage), self.group) for part in self._framed(parcel.header)]
+
+    def expect(self, stage: int) -> Parcel:
+        """Waits for a header, and returns a parcel whose buffers are ready to be received into."""
+        return self._receive_header(lambda part: dist.recv(part, self.peer(stage), self.group))
+
+    def broadcast(self, item: Any, stage: int) -> Any:
+        def share(part: torch.Tensor) -> None:
+            dist.broadcast(part, self.peer(stage), self.group)
+
+        if stage == self.stage:
+            parcel = self.wrap(item)
+            for part in (*self._framed(parcel.header), *parcel.payload):
+                share(part)
+            return item
+        parcel = self._receive_header(share)
+        for part in parcel.payload:
+            share(part)
+        return self.unwrap(parcel)
+
+    def _framed(self, header: bytes) -> list[torch.Tensor]:
+        body = torch.frombuffer(bytearray(header), dtype=torch.uint8)
+        return [torch.tensor([len(header)], device=self.device), body.to(self.device)]
+
+    def _receive_header(self, receive: Any) -> Parcel:
+        length = torch.zeros(1, dtype=torch.long, device=self.device)
+        receive(length)
+        body = self._buffer(int(length))
+        receive(body)
+        header = body.cpu().numpy().tobytes()
+        _, forms = pickle.loads(header)
+        return Parcel(header, [self._buffer(shape.numel() * dtype.itemsize) for shape, dtype, _ in forms])
+
+    def _buffer(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)

@@ -1,0 +1,120 @@
+"""The mixin that turns a pretrained class into a pipelined one."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self, cast
+
+from torch import nn
+
+from shardparity import compat
+from shardparity.core.errors import PlanError, UsageError
+from shardparity.core.plan import Plan
+from shardparity.parallelizers.builtin import BuiltinParallelizer
+from shardparity.parallelizers.mesh import join_world, mesh_for
+from shardparity.parallelizers.protocol import Context, Parallelizer
+
+
+class PipelinedModel:
+    """Use it before the pretrained class: `class Mine(PipelinedModel, BertForMaskedLM)`.
+
+    Until `parallelize()`, an instance is the plain model, with the same weights under the same names.
+    """
+
+    parallelizer: ClassVar[Parallelizer] = BuiltinParallelizer()
+    """Must split the model in place."""
+
+    plan: Plan
+    example_inputs: Mapping[str, Any] | None = None
+    """Set this before `parallelize()` for a model whose inputs cannot be made from its config."""
+    _context: Context | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if issubclass(cls, nn.Module):
+            compat.capture_outputs_like(cls, cls._plain_class())
+
+    @classmethod
+    def from_transformers(cls, model: nn.Module, plan: Plan | Mapping[str, Any]) -> Self:
+        """A pipelined copy of `model`, which shares no storage with it."""
+        if isinstance(model, PipelinedModel) and model.is_parallelized:
+            raise UsageError("this model is split; call deparallelize() before copying it")
+        if not isinstance(model, cls._plain_class()):
+            raise UsageError(
+                f"{cls.__name__} needs a {cls._plain_class().__name__}, not a {type(model).__name__}; "
+                "get the right class from pipelined_class(type(model))"
+            )
+        return cls._adopt(copy.deepcopy(model), Plan.parse(plan, "plan"))
+
+    @classmethod
+    def from_pretrained_transformers(cls, name: str, plan: Plan | Mapping[str, Any], **kwargs: Any) -> Self:
+        """Load a hub id or a folder. Further arguments go to `from_pretrained`."""
+        plan = Plan.parse(plan, "plan")
+        return cls._adopt(cls._plain_class().from_pretrained(name, **kwargs), plan)
+
+    @property
+    def is_parallelized(self) -> bool:
+        return self._context is not None
+
+    def parallelize(self, **options: Any) -> Self:
+        """Split in place. Every rank must call it."""
+        if self.is_parallelized:
+            raise UsageError("this model is already split; call deparallelize() first")
+        if not self.plan.degrees:
+            raise PlanError("the plan splits nothing; give it a degree above 1, such as Plan(pp=2)")
+        module = cast(nn.Module, self)
+        device = join_world(next(module.parameters()).device)
+        context = Context(
+            plan=self.plan,
+            mesh=mesh_for(self.plan, device),
+            device=device,
+            example_inputs=self.example_inputs,
+            options=options,
+        )
+        self._require_in_place(self.parallelizer.parallelize(module, context))
+        self._context = context
+        return self
+
+    def deparallelize(self) -> Self:
+        """Gather the whole model on every rank, in place. Does nothing to a model that is whole."""
+        if self._context is not None:
+            self._require_in_place(self.parallelizer.deparallelize(cast(nn.Module, self), self._context))
+            del self._context
+        return self
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        """Saves a checkpoint of the plain class."""
+        if self.is_parallelized:
+            raise UsageError("a split model would save one rank's weights alone; call deparallelize() first")
+        with self._as_plain() as plain:
+            return plain.save_pretrained(*args, **kwargs)
+
+    @classmethod
+    def _plain_class(cls) -> Any:
+        return next(
+            base
+            for base in cls.__mro__
+            if issubclass(base, nn.Module) and not issubclass(base, PipelinedModel)
+        )
+
+    @classmethod
+    def _adopt(cls, model: Any, plan: Plan) -> Self:
+        # Re-running a constructor would lose what was changed since: ties, hooks, resized or frozen layers.
+        model.__class__ = cls
+        model.plan = plan
+        return cast(Self, model)
+
+    @contextlib.contextmanager
+    def _as_plain(self) -> Iterator[Any]:
+        own = type(self)
+        self.__class__ = own._plain_class()
+        try:
+            yield self
+        finally:
+            self.__class__ = own
+
+    def _require_in_place(self, returned: nn.Module) -> None:
+        if cast(object, returned) is not self:
+            raise TypeError(
+                f"the parallelizer of {type(self).__name__} must change the model in place and return it"
+            )

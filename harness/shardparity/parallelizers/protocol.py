@@ -1,0 +1,47 @@
+"""What a parallelizer is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardparity.core.plan import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a parallelizer is told. Later releases may add fields."""
+
+    plan: Plan
+    mesh: DeviceMesh
+    """One named dimension for each degree above 1, in the order pp, dp, fsdp, ep, tp, then further axes."""
+    device: torch.device
+    """This rank's device."""
+    example_inputs: Mapping[str, Any] | None = None
+    """Keyword arguments that the model can be called with."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The user's arguments for `parallelize`."""
+
+
+@runtime_checkable
+class Parallelizer(Protocol):
+    """Every rank calls each method, with an equal model.
+
+    A parallelizer may also define `declines(model, plan) -> str | None`. A reason makes the case
+    `unsupported`, which an exception never does. It is asked in one process, before any rank starts.
+    """
+
+    def parallelize(self, model: nn.Module, context: Context) -> nn.Module:
+        """Split `model`, in place or not, and return what is to be called instead."""
+
+    def deparallelize(self, model: nn.Module, context: Context) -> nn.Module:
+        """Given what `parallelize` returned, return the whole model on every rank."""
+
+
+def reason_to_decline(parallelizer: object, model: nn.Module, plan: Plan) -> str | None:
+    declines = getattr(parallelizer, "declines", None)
+    reason = declines(model, plan) if declines else None
+    return str(reason) if reason else None

@@ -1,0 +1,70 @@
+"""From pretrained class to pipelined class."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any, TypeVar
+
+from torch import nn
+
+from shardparity.catalog import classes
+from shardparity.core.errors import UnavailableError, UsageError, way_out
+from shardparity.core.importing import note_registering_module
+from shardparity.parallelizers.pipelined import PipelinedModel
+
+Class = TypeVar("Class", bound=type)
+_REQUIRED = ("from_transformers", "parallelize", "deparallelize")
+_registered: dict[type, Any] = {}
+
+
+def register_pipelined(pretrained_class: type[nn.Module]) -> Callable[[Class], Class]:
+    """Class decorator. The class is then used for `pretrained_class` in place of the generated one."""
+
+    def register(pipelined: Class) -> Class:
+        if missing := [name for name in _REQUIRED if not callable(getattr(pipelined, name, None))]:
+            raise UsageError(
+                f"{pipelined.__name__} has no {missing[0]}(); define it, or inherit from PipelinedModel"
+            )
+        _registered[pretrained_class] = pipelined
+        note_registering_module(pipelined.__module__)
+        return pipelined
+
+    return register
+
+
+def pipelined_class(pretrained_class: type[nn.Module]) -> type[PipelinedModel]:
+    if not (isinstance(pretrained_class, type) and issubclass(pretrained_class, nn.Module)):
+        raise UsageError(
+            f"pipelined_class needs a model class, not {pretrained_class!r:.60}; pass type(model)"
+        )
+    if issubclass(pretrained_class, PipelinedModel):
+        return pretrained_class
+    return _registered.get(pretrained_class) or _generated(pretrained_class)
+
+
+def model_pairs(
+    model_types: Iterable[str] | None = None,
+) -> Iterator[tuple[type[nn.Module], type[PipelinedModel]]]:
+    """Each (pretrained, pipelined) pair of these model types, or of every type that transformers can load."""
+    known, seen = classes.specs_by_type(), set()
+    names = [model_types] if isinstance(model_types, str) else model_types
+    for model_type in known if names is None else names:
+        if model_type not in known:
+            raise UsageError(f"unknown model type '{model_type}'; {way_out(model_type, known)[:200]}")
+        for spec in known[model_type]:
+            try:
+                pretrained = classes.load_class(spec.class_name)
+            except UnavailableError:
+                if names is not None:
+                    raise
+                continue
+            # Where an optional package is missing, transformers has a placeholder for the class.
+            if pretrained not in seen and issubclass(pretrained, nn.Module):
+                seen.add(pretrained)
+                yield pretrained, pipelined_class(pretrained)
+
+
+@cache
+def _generated(pretrained_class: type[nn.Module]) -> type[PipelinedModel]:
+    # transformers reads a class's module to learn which attention and expert kernels it can switch to.
+    namespace = {"__module__": pretrained_class.__module__, "__doc__": pretrained_class.__doc__}
+    return type(f"Pipelined{pretrained_class.__name__}", (PipelinedModel, pretrained_class), namespace)

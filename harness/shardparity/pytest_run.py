@@ -1,0 +1,147 @@
+"""A run under pytest: cases become tests, and their results come back on the tests' reports."""
+
+import io
+from functools import cached_property
+from typing import Any
+
+import pytest
+from rich.console import Console
+
+from shardparity.core.case import Case
+from shardparity.core.config import load_settings
+from shardparity.core.errors import UsageError
+from shardparity.core.results import Result
+from shardparity.core.run import Run
+from shardparity.core.settings import Settings
+from shardparity.matrix import Selection
+from shardparity.reporting.summary import print_summary
+from shardparity.reporting.text import environment_line, explanation, harmless
+from shardparity.session import Session
+
+_MESSAGE = pytest.StashKey[dict[str, Any]]()
+
+
+class PytestRun:
+    def __init__(self, config: pytest.Config, flags: dict[str, Any]) -> None:
+        self._config, self._flags = config, flags
+        self._record: Run | None = None
+        self._header: list[str] = []
+        self._refusal: str | None = None
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return load_settings(self._flags)
+
+    @cached_property
+    def _session(self) -> Session:
+        Run.start(self._settings.out)
+        session = Session(self._settings)
+        self._config.add_cleanup(session.close)
+        return session
+
+    @cached_property
+    def _selection(self) -> Selection | UsageError:
+        try:
+            return self._session.select()
+        except UsageError as error:
+            return error
+
+    def parametrize(self, metafunc: pytest.Metafunc, check: str) -> None:
+        if isinstance(self._selection, UsageError):
+            # As a test and not a collection error, since only so does it come back from an xdist worker.
+            metafunc.parametrize("case", [self._selection], ids=["refused"])
+            return
+        cases = [case for case in self._selection.cases if case.check == check]
+        metafunc.parametrize("case", cases, ids=[f"{case.spec}-{case.plan}" for case in cases])
+
+    def verify(self, case: Case | UsageError, item: pytest.Item) -> None:
+        try:
+            if isinstance(case, UsageError):
+                raise case
+            result = self._session.run(case)
+        except UsageError as error:
+            item.stash[_MESSAGE] = {"refusal": harmless(" ".join(str(error).split()))}
+            result = None
+        if result is None:
+            pytest.fail(item.stash[_MESSAGE]["refusal"], pytrace=False)
+
+        assert isinstance(self._selection, Selection)
+        item.stash[_MESSAGE] = {
+            "result": result.model_dump(mode="json"),
+            "environment": self._session.environment,
+            "readings": self._selection.readings,
+        }
+        item.user_properties += [(name, str(getattr(result, name))) for name in ("id", "outcome", "ratio")]
+        if not result.expected:
+            pytest.fail(f"{result.outcome}: {explanation(result)}", pytrace=False)
+        if result.outcome.is_skip:
+            pytest.skip(harmless(f"{result.outcome}: {result.message}"))
+
+    def attach(self, item: pytest.Item, report: Any) -> None:
+        if _MESSAGE in item.stash:
+            report.shardparity = item.stash[_MESSAGE]
+
+    def collect(self, message: dict[str, Any]) -> None:
+        """In the one process that writes."""
+        try:
+            if "refusal" in message:
+                raise UsageError(message["refusal"])
+            if self._record is None:
+                self._record = Run.start(self._settings.out)
+                self._record.environment = message["environment"]
+                environment = environment_line(
+                    message["environment"], self._settings.dtype, self._settings.seed
+                )
+                self._header = [environment, *message["readings"]]
+            self._record.add(Result.model_validate(message["result"]))
+        except UsageError as error:
+            self._refuse(error)
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """Drops checks that have no cases, and puts a model's cases side by side so that it is built once."""
+        if isinstance(self._selection, UsageError):
+            return
+        order = {case.id: index for index, case in enumerate(self._selection.cases)}
+        ours = [item for item in items if item.get_closest_marker("parity")]
+        cases = {item: getattr(getattr(item, "callspec", None), "params", {}).get("case") for item in ours}
+        kept = sorted(
+            (item for item in ours if isinstance(cases[item], Case)), key=lambda item: order[cases[item].id]
+        )
+        items[:] = [item for item in items if item not in cases] + kept
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        refused = isinstance(self._selection, UsageError) and self._config.getoption("collectonly")
+        return [f"shardparity: error: {self._selection}"] if refused else []
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self._config.getoption("collectonly") and isinstance(self._selection, UsageError):
+            session.exitstatus = 2
+        if self._record:
+            try:
+                self._record.save(
+                    complete=not (session.shouldstop or session.shouldfail) and exitstatus in (0, 1)
+                )
+            except UsageError as error:
+                self._refusal = str(error)
+            if exitstatus == pytest.ExitCode.OK:
+                session.exitstatus = self._record.exit_status
+        if self._refusal:
+            session.exitstatus = 2
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._record:
+            terminalreporter.section("shardparity")
+            text = io.StringIO()
+            console = Console(
+                file=text, force_terminal=terminalreporter.hasmarkup, highlight=False, width=160
+            )
+            print_summary(console, self._record, explain_failures=False)
+            terminalreporter.write_line("\n".join([*map(harmless, self._header), text.getvalue().rstrip()]))
+        if self._refusal:
+            terminalreporter.write_line(f"shardparity: error: {self._refusal}", red=True)
+
+    def _refuse(self, error: UsageError) -> None:
+        self._refusal = self._refusal or str(error)
+        for name in ("dsession", "session"):
+            if running := self._config.pluginmanager.get_plugin(name):
+                running.shouldstop = "shardparity refused the call"

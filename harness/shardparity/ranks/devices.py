@@ -1,0 +1,59 @@
+"""Chooses devices and a back end from what torch finds."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from shardparity.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Devices:
+    type: str
+    indices: tuple[int, ...]
+
+    def claim(self, rank: int) -> torch.device:
+        """With fewer devices than ranks, ranks share them."""
+        if self.type == "cpu":
+            return torch.device("cpu")
+        index = self.indices[rank % len(self.indices)]
+        if len(self.indices) > 1 or index:
+            torch.accelerator.set_device_index(index)
+        # TF32 would raise the noise a thousandfold, and hide faults under it.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        return torch.device(self.type, index)
+
+    def backend(self, ranks: int) -> str:
+        """NCCL and its like refuse two ranks on one device."""
+        return "gloo" if self.are_shared(ranks) else str(dist.get_default_backend_for_device(self.type))
+
+    def are_shared(self, ranks: int) -> bool:
+        return self.type != "cpu" and ranks > len(self.indices)
+
+    @property
+    def names(self) -> list[str]:
+        name_of = getattr(torch.get_device_module(self.type), "get_device_name", None)
+        return [name_of(index) for index in self.indices] if name_of else [self.type]
+
+
+def find_devices(wanted: str) -> Devices:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    found = {"cpu": 1} | ({accelerator.type: torch.accelerator.device_count()} if accelerator else {})
+    kind, colon, index = (list(found)[-1] if wanted == "auto" else wanted).partition(":")
+    if kind not in found or (colon and not (index.isdecimal() and int(index) < found[kind])):
+        present = " and ".join(name if name == "cpu" else f"{count} {name}" for name, count in found.items())
+        raise UsageError(
+            f"the device '{wanted}' is absent: torch {torch.__version__} finds {present}; "
+            f"use --device {list(found)[-1]}, or install a build of torch and a driver for that device"
+        )
+    return Devices(kind, (int(index),) if colon else tuple(range(found[kind])))
+
+
+def supporting(dtype: torch.dtype, device: torch.device) -> torch.device:
+    """`device`, or the CPU if it lacks the dtype, as Apple's GPUs lack float64."""
+    try:
+        torch.zeros(1, dtype=dtype, device=device)
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+    return device

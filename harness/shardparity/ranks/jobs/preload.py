@@ -1,0 +1,25 @@
+"""Imported once by the fork server, so that no worker pays for it. It must not touch an accelerator."""
+
+import gc
+from importlib import import_module
+
+import torch
+
+from shardparity import compat
+
+torch.set_num_threads(1)
+compat.quieten()
+
+for _module in (
+    "torch._dynamo",
+    "transformers.modeling_utils",
+    "transformers.modeling_layers",
+    "transformers.generation.utils",
+    "shardparity.ranks.jobs.setup",
+    "shardparity.ranks.jobs.reference",
+    "shardparity.ranks.jobs.twin",
+):
+    import_module(_module)
+
+# What is loaded so far never dies, so collections need not walk it, nor workers copy its pages.
+gc.freeze()

@@ -1,0 +1,102 @@
+"""What each rank does."""
+
+import gc
+import os
+import pickle
+import socket
+import warnings
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardparity.catalog.build import build
+from shardparity.checks import load_check
+from shardparity.checks.subject import Twin
+from shardparity.compare.evidence import Holding
+from shardparity.compare.observation import Observation
+from shardparity.compare.precision import cast
+from shardparity.core.case import Case
+from shardparity.core.errors import ParityWarning
+from shardparity.inputs.batch import Batch
+from shardparity.parallelizers.mesh import mesh_for
+from shardparity.parallelizers.protocol import Context
+from shardparity.ranks.devices import find_devices
+from shardparity.ranks.jobs.setup import parallelizer_for
+
+# The main process keeps the time. torch must not give up first, or a hang would be reported as an error.
+_NEVER = timedelta(days=20)
+
+
+@dataclass
+class Briefing:
+    batch: Batch
+    impossible: dict[str, str]
+
+
+@dataclass
+class Report:
+    observation: Observation
+    holdings: list[Holding]
+    notes: list[str]
+
+
+_prepared: list[Twin] = []
+
+
+def connect(folder: str, size: int, device: str) -> None:
+    """Local ranks meet through a file and talk over loopback, so no port is open to the network."""
+    rank = os.environ["SHARDPARITY_WORKER"]
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ():
+        os.environ.setdefault(variable, str(loopback))
+    devices = find_devices(device)
+    devices.claim(int(rank))
+    store = dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group(
+        devices.backend(size), store=store, rank=int(rank), world_size=size, timeout=_NEVER
+    )
+
+
+def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
+    """Everything that comes before the parallelizer's own work, which alone runs against the case's timeout."""
+    settings, told = case.settings, pickle.loads(briefing)
+    device, dtype = find_devices(settings.device).claim(dist.get_rank()), getattr(torch, settings.dtype)
+    parallelizer = parallelizer_for(settings, registering)
+    context = Context(
+        plan=case.plan,
+        mesh=mesh_for(case.plan, device),
+        device=device,
+        example_inputs=told.batch.to(device, dtype).labelled,
+        options=case.options,
+    )
+    _prepared[:] = [
+        Twin(
+            model=cast(build(case.spec, settings.seed, settings.attention).model, dtype).to(device),
+            batch=told.batch,
+            task=case.spec.task,
+            settings=settings,
+            dtype=dtype,
+            device=device,
+            impossible=told.impossible,
+            parallelizer=parallelizer,
+            context=context,
+        )
+    ]
+
+
+def observe(case: Case) -> bytes:
+    twin = _prepared.pop()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ParityWarning)
+        observation = load_check(case.check).observe(twin)
+    notes = [str(warning.message) for warning in caught if issubclass(warning.category, ParityWarning)]
+    if find_devices(case.settings.device).are_shared(dist.get_world_size()):
+        notes.append("there are fewer devices than ranks, so ranks shared them, over gloo")
+    report = pickle.dumps(Report(observation, twin.holdings, notes))
+    del twin
+    # A split model is full of cycles, and the next case needs its memory.
+    gc.collect()
+    return report

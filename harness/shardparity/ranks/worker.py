@@ -1,0 +1,69 @@
+"""The loop of one worker process."""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from shardparity.core.errors import UnavailableError, UsageError, one_line
+
+STACK_SIGNAL = signal.SIGUSR1
+
+
+@dataclass(frozen=True)
+class Raised:
+    summary: str
+    traceback: str
+    time: float
+    own: UsageError | UnavailableError | None
+    """The error itself, where it is one that the harness gives a meaning."""
+
+
+def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str, str]) -> None:
+    # The fork server's environment is as old as the server.
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    faulthandler.enable(output)
+    faulthandler.register(STACK_SIGNAL, os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+    threading.Thread(target=_follow_parent, daemon=True).start()
+
+    while True:
+        try:
+            job, arguments = pickle.loads(connection.recv_bytes())
+        except EOFError:
+            os._exit(0)
+        # Not Connection.send: torch teaches it to pass tensors through shared memory, which is often small.
+        connection.send_bytes(_answer(job, arguments))
+
+
+def _answer(job: str, arguments: tuple[Any, ...]) -> bytes:
+    try:
+        module, _, function = job.partition(":")
+        return pickle.dumps(getattr(import_module(f"shardparity.{module}"), function)(*arguments))
+    except BaseException as error:
+        own = error if isinstance(error, UsageError | UnavailableError) else None
+        return pickle.dumps(Raised(one_line(error), traceback.format_exc(), time.time(), own))
+    finally:
+        sys.stdout.flush()
+
+
+def _follow_parent() -> None:
+    """A rank that hangs in a collective must not outlive a main process that was killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([parent.sentinel])
+    os._exit(1)

@@ -1,0 +1,37 @@
+"""What a run shows while it works."""
+
+import contextlib
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from shardparity.core.case import Case
+from shardparity.core.results import Result
+from shardparity.reporting.summary import colour
+from shardparity.reporting.text import harmless, headline
+
+
+class Progress:
+    """One line for each result, and on a terminal a spinner for the case in hand."""
+
+    def __init__(self, console: Console, total: int, header: list[str]) -> None:
+        self._console, self._total, self._header = console, total, header
+        self._done = 0
+
+    @contextlib.contextmanager
+    def running(self, case: Case) -> Iterator[None]:
+        with self._console.status(Text(harmless(f"{case.spec}, {case.plan}, {case.check}"))):
+            yield
+
+    def finished(self, result: Result) -> None:
+        # Held back until now, so that a call which the first case refuses prints its one line and no more.
+        for line in self._header if not self._done else ():
+            self._console.print(Text(harmless(line)), soft_wrap=True)
+        self._done += 1
+        counter = f"[{self._done:{len(str(self._total))}}/{self._total}] "
+        outcome = (f"{result.outcome:<8}", colour(result.outcome))
+        seconds = (f" ({result.seconds:.1f} s)", "dim")
+        self._console.print(
+            Text.assemble(counter, outcome, " ", harmless(headline(result)), seconds), soft_wrap=True
+        )

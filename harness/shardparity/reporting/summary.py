@@ -1,0 +1,101 @@
+"""The table at the end of a run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from shardparity.core.results import Outcome, Result
+from shardparity.core.run import Run
+from shardparity.reporting.text import explanation, harmless, headline, model_label, plan_label, tally
+
+# Past this many classes the table has one row a family, to stay readable at a glance.
+MAX_CLASS_ROWS = 30
+MAX_NOTES = 10
+
+
+def colour(outcome: Outcome) -> str:
+    return "green" if outcome is Outcome.PASS else "yellow" if outcome.is_skip else "bold red"
+
+
+def print_summary(console: Console, run: Run, explain_failures: bool = True) -> None:
+    results = run.results
+    console.print(Padding(_table(results), (1, 0, 0, 0), expand=False))
+    if any(result.ratio is not None for result in results):
+        console.print(
+            "A figure is the worst ratio of error to noise (or to the allclose tolerance).", style="dim"
+        )
+    _print_remarks(console, results)
+    for result in results:
+        if explain_failures and not result.expected:
+            console.print(
+                Text(harmless(f"\n{result.outcome}: {headline(result)}"), colour(result.outcome)),
+                soft_wrap=True,
+            )
+            console.print(Text("  " + explanation(result).replace("\n", "\n  ")), soft_wrap=True)
+
+    passed = any(result.outcome is Outcome.PASS for result in results)
+    unproven = "" if passed or not all(result.expected for result in results) else ": nothing was proven"
+    style = "bold green" if run.exit_status == 0 else "bold red"
+    console.print(Text(f"\n{tally(results)}{unproven}", style), soft_wrap=True)
+    console.print(Text(harmless(f"run file: {run.path}")), soft_wrap=True)
+
+
+def _table(results: Sequence[Result]) -> Table:
+    by_family = len({model_label(result) for result in results}) > MAX_CLASS_ROWS
+    rows: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        label = result.model_type if by_family and not result.location else model_label(result)
+        rows[label, plan_label(result)].append(result)
+    checks = list(dict.fromkeys(result.check for result in results))
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("family" if by_family else "model", "plan"):
+        table.add_column(heading, overflow="fold")
+    for heading in (*checks, "weights a rank"):
+        table.add_column(heading, no_wrap=True)
+    for (label, plan), row in rows.items():
+        cells = (_cell([result for result in row if result.check == check]) for check in checks)
+        table.add_row(Text(harmless(label)), Text(harmless(plan)), *cells, _largest_share(row))
+    return table
+
+
+def _cell(results: Sequence[Result]) -> Text:
+    counts = Counter(result.outcome for result in results)
+    words = [
+        Text(f"{count} {outcome}" if len(results) > 1 else outcome, colour(outcome))
+        for outcome, count in counts.items()
+    ]
+    ratios = [result.ratio for result in results if result.ratio is not None]
+    figure = "" if not ratios else f" {max(ratios):.1f}" if max(ratios) < 1000 else f" {max(ratios):.0e}"
+    return Text(", ").join(words) + Text(figure, "dim")
+
+
+def _largest_share(results: Sequence[Result]) -> str:
+    held = [result.evidence for result in results if result.evidence and result.evidence.whole_bytes]
+    return f"at most {max(max(each.rank_bytes) / each.whole_bytes for each in held):.0%}" if held else ""
+
+
+def _print_remarks(console: Console, results: Sequence[Result]) -> None:
+    """Skips and notes, each once however many cases share it."""
+    remarks: dict[str, dict[str, None]] = defaultdict(dict)
+    for result in (result for result in results if result.expected):
+        lines = [f"{result.outcome}: {result.message}"] if result.outcome.is_skip else []
+        lines += [f"note: {note}" for note in result.notes]
+        lines += (
+            [f"note: blind values, which zeros would pass for: {', '.join(result.blind[:3])}"]
+            if result.blind
+            else []
+        )
+        for line in lines:
+            remarks[line][result.model] = None
+    ordered = sorted(remarks.items(), key=lambda remark: remark[0].startswith("note"))
+    for line, models in ordered[:MAX_NOTES]:
+        others = f" and {len(models) - 1} more" if len(models) > 1 else ""
+        console.print(Text(harmless(f"{line} [{next(iter(models))}{others}]")), soft_wrap=True)
+    if len(remarks) > MAX_NOTES:
+        console.print(f"{len(remarks) - MAX_NOTES} more notes are in the run file.")

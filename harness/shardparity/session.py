@@ -1,0 +1,64 @@
+"""What the command line and the pytest plugin share: the same settings give the same cases and results."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Self
+
+from shardparity.core.case import Case
+from shardparity.core.errors import UnavailableError, UsageError
+from shardparity.core.results import Result
+from shardparity.core.settings import Settings
+from shardparity.core.spec import ModelSpec
+from shardparity.matrix import Matrix, Selection, validate
+from shardparity.ranks.postmortem import JobFailedError
+from shardparity.ranks.runner import Runner
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        validate(settings)
+        self.settings = settings
+        self._runner = Runner(settings)
+
+    @cached_property
+    def environment(self) -> dict[str, Any]:
+        with _setting_up():
+            return dict(self._runner.ask("ranks.jobs.setup:environment", self.settings.device))
+
+    def select(self, model: str | None = None, class_name: str | None = None) -> Selection:
+        """The cases of one model, or without one those of the settings' models or profile."""
+        # Asking for the environment refuses an absent device, before anything is downloaded.
+        _ = self.environment
+        with _setting_up():
+            matrix = Matrix(self.settings, self._runner.ask, self._runner.lacking)
+            return matrix.for_run() if model is None else matrix.for_model(model, class_name)
+
+    def known_models(self, core_only: bool) -> list[ModelSpec]:
+        with _setting_up():
+            return list(
+                self._runner.ask("catalog.classes:core_specs" if core_only else "catalog.resolve:all_specs")
+            )
+
+    def run(self, case: Case) -> Result:
+        return self._runner.run(case)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@contextlib.contextmanager
+def _setting_up() -> Iterator[None]:
+    """Before there is a case to blame, a failure is the call's."""
+    try:
+        yield
+    except (JobFailedError, UnavailableError) as error:
+        raise UsageError(
+            f"cannot start: {error}; check the model, the parallelizer and the installation"
+        ) from None

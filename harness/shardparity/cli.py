@@ -29,14 +29,10 @@ def _taking(*flags: Flag) -> Callable[[Command], Command]:
     """Shows typer the shared flags as parameters, in place of the command's `**flags`."""
 
     def parameter(flag: Flag) -> inspect.Parameter:
-        option = typer.Option(
-            f"--{flag.spelled}", metavar=flag.metavar or None, help=flag.help, show_default=False
-        )
+        option = typer.Option(f"--{flag.spelled}", metavar=flag.metavar or None, help=flag.help, show_default=False)
         kind: Any = list[str] if flag.repeatable else str if flag.metavar else bool
         annotation = Annotated[kind | None, option]
-        return inspect.Parameter(
-            flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-        )
+        return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def extend(command: Any) -> Any:
         *own, _ = inspect.signature(command).parameters.values()
@@ -85,9 +81,7 @@ def run(**flags: Any) -> int:
 
 @app.command("list")
 def list_models(
-    everything: Annotated[
-        bool, typer.Option("--all", help="Every model type, not the core families alone.")
-    ] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Every model type, not the core families alone.")] = False,
 ) -> int:
     """List model types, with their classes and tasks."""
     with Session(Settings()) as session:

@@ -34,9 +34,7 @@ class Selection:
 class Matrix:
     def __init__(self, settings: Settings, ask: Ask, lacking: Iterable[str]) -> None:
         self._settings, self._ask = settings, ask
-        self._checks = list(dict.fromkeys(settings.checks)) or [
-            name for name in checks.NAMES if name not in lacking
-        ]
+        self._checks = list(dict.fromkeys(settings.checks)) or [name for name in checks.NAMES if name not in lacking]
 
     def for_model(self, model: str, class_name: str | None) -> Selection:
         reading: Reading = self._ask("catalog.resolve:resolve", model, class_name)
@@ -96,9 +94,7 @@ class Matrix:
         settings = self._settings
         plan = settings.plan if settings.plan.degrees else default.replace(**settings.plan.options)
         options = (options or {}) | settings.options
-        return [
-            Case(spec, plan, check, options, settings) for spec in specs for check in names or self._checks
-        ]
+        return [Case(spec, plan, check, options, settings) for spec in specs for check in names or self._checks]
 
 
 def validate(settings: Settings) -> None:

@@ -15,15 +15,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for flag in _FLAGS:
         kind: dict[str, Any] = {"action": "append" if flag.repeatable else "store", "metavar": flag.metavar}
         kind = kind if flag.metavar else {"action": "store_true"}
-        group.addoption(
-            f"--parity-{flag.spelled}", dest=f"parity_{flag.name}", default=None, help=flag.help, **kind
-        )
+        group.addoption(f"--parity-{flag.spelled}", dest=f"parity_{flag.name}", default=None, help=flag.help, **kind)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers", "parity(check): run the test for each of shardparity's cases of that check"
-    )
+    config.addinivalue_line("markers", "parity(check): run the test for each of shardparity's cases of that check")
     config.pluginmanager.register(_Relay(config), "shardparity-relay")
 
 

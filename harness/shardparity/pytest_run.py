@@ -89,9 +89,7 @@ class PytestRun:
             if self._record is None:
                 self._record = Run.start(self._settings.out)
                 self._record.environment = message["environment"]
-                environment = environment_line(
-                    message["environment"], self._settings.dtype, self._settings.seed
-                )
+                environment = environment_line(message["environment"], self._settings.dtype, self._settings.seed)
                 self._header = [environment, *message["readings"]]
             self._record.add(Result.model_validate(message["result"]))
         except UsageError as error:
@@ -103,10 +101,10 @@ class PytestRun:
             return
         order = {case.id: index for index, case in enumerate(self._selection.cases)}
         ours = [item for item in items if item.get_closest_marker("parity")]
-        cases = {item: getattr(getattr(item, "callspec", None), "params", {}).get("case") for item in ours}
-        kept = sorted(
-            (item for item in ours if isinstance(cases[item], Case)), key=lambda item: order[cases[item].id]
-        )
+        cases: dict[pytest.Item, Any] = {
+            item: getattr(getattr(item, "callspec", None), "params", {}).get("case") for item in ours
+        }
+        kept = sorted((item for item in ours if isinstance(cases[item], Case)), key=lambda item: order[cases[item].id])
         items[:] = [item for item in items if item not in cases] + kept
 
     def pytest_report_collectionfinish(self) -> list[str]:
@@ -118,9 +116,7 @@ class PytestRun:
             session.exitstatus = 2
         if self._record:
             try:
-                self._record.save(
-                    complete=not (session.shouldstop or session.shouldfail) and exitstatus in (0, 1)
-                )
+                self._record.save(complete=not (session.shouldstop or session.shouldfail) and exitstatus in (0, 1))
             except UsageError as error:
                 self._refusal = str(error)
             if exitstatus == pytest.ExitCode.OK:
@@ -132,9 +128,7 @@ class PytestRun:
         if self._record:
             terminalreporter.section("shardparity")
             text = io.StringIO()
-            console = Console(
-                file=text, force_terminal=terminalreporter.hasmarkup, highlight=False, width=160
-            )
+            console = Console(file=text, force_terminal=terminalreporter.hasmarkup, highlight=False, width=160)
             print_summary(console, self._record, explain_failures=False)
             terminalreporter.write_line("\n".join([*map(harmless, self._header), text.getvalue().rstrip()]))
         if self._refusal:

@@ -36,9 +36,7 @@ class Session:
 
     def known_models(self, core_only: bool) -> list[ModelSpec]:
         with _setting_up():
-            return list(
-                self._runner.ask("catalog.classes:core_specs" if core_only else "catalog.resolve:all_specs")
-            )
+            return list(self._runner.ask("catalog.classes:core_specs" if core_only else "catalog.resolve:all_specs"))
 
     def run(self, case: Case) -> Result:
         return self._runner.run(case)
@@ -59,6 +57,4 @@ def _setting_up() -> Iterator[None]:
     try:
         yield
     except (JobFailedError, UnavailableError) as error:
-        raise UsageError(
-            f"cannot start: {error}; check the model, the parallelizer and the installation"
-        ) from None
+        raise UsageError(f"cannot start: {error}; check the model, the parallelizer and the installation") from None

@@ -48,9 +48,7 @@ def _tiny_model(spec: ModelSpec, seed: int, attention: str) -> nn.Module:
 
     def construct() -> nn.Module:
         config = tiny_config(spec, model_class.config_class)
-        model: nn.Module = model_class._from_config(
-            config, attn_implementation=attention, dtype=torch.float32
-        )
+        model: nn.Module = model_class._from_config(config, attn_implementation=attention, dtype=torch.float32)
         return model
 
     with torch.device("meta"):

@@ -44,9 +44,7 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
         ) from None
     missing = sorted(report["missing_keys"])
     if {name for name, _ in model.named_parameters()} <= set(missing):
-        raise UsageError(
-            f"{spec.location} holds no weights of {spec.class_name}; name its class with --class"
-        )
+        raise UsageError(f"{spec.location} holds no weights of {spec.class_name}; name its class with --class")
     for weight in model.parameters():
         # Weights may be mapped from the file, where their alignment can change the last bit of a product.
         weight.data = weight.data.clone()
@@ -88,9 +86,7 @@ def _named_class(class_name: str, config: Any, location: str) -> ModelSpec:
         return spec
     match = nearest(class_name, suitable, cutoff=0.5)
     advice = f"did you mean '{match}'?" if match else f"use one of: {', '.join(suitable)}"
-    raise UsageError(
-        f"{location} is a {config.model_type} checkpoint, and {class_name} is no class of it; {advice}"
-    )
+    raise UsageError(f"{location} is a {config.model_type} checkpoint, and {class_name} is no class of it; {advice}")
 
 
 def _own_class(config: Any, location: str) -> ModelSpec:

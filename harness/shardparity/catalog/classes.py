@@ -53,9 +53,7 @@ def core_specs() -> list[ModelSpec]:
 def task_of(model_class: type) -> Task:
     """The task of a class or of its nearest mapped ancestor. Any other is run without labels."""
     known = specs_by_class()
-    return next(
-        (known[base.__name__].task for base in model_class.__mro__ if base.__name__ in known), Task.BASE
-    )
+    return next((known[base.__name__].task for base in model_class.__mro__ if base.__name__ in known), Task.BASE)
 
 
 def load_class(name: str) -> Any:

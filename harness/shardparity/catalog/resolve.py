@@ -19,9 +19,7 @@ def resolve(model: str, class_name: str | None = None) -> Reading:
     path = Path(model).expanduser()
     if tiny := _tiny_reading(model):
         if class_name:
-            raise UsageError(
-                f"--class goes with a hub id or a folder; for a tiny model, run: check {class_name}"
-            )
+            raise UsageError(f"--class goes with a hub id or a folder; for a tiny model, run: check {class_name}")
         shadowed = f" (write ./{model} for the folder)" if path.is_dir() else ""
         return Reading(tiny.description + shadowed, tiny.specs)
     if model and path.is_dir():

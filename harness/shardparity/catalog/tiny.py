@@ -34,7 +34,7 @@ def tiny_config(spec: ModelSpec, config_class: Any) -> Any:
 def _changes(default: Any, kept: set[str]) -> dict[str, Any]:
     """Only the fields that differ from the default, so that the config derives the others afresh."""
     names = [name for name in compat.config_fields(type(default)) if name not in kept]
-    fields = {name: getattr(default, name, None) for name in names}
+    fields: dict[str, Any] = {name: getattr(default, name, None) for name in names}
     sizes, bites = _rules()
     changes: dict[str, Any] = {}
     for name, value in fields.items():

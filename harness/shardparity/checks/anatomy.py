@@ -25,7 +25,7 @@ _HOOKS = (
 
 
 class Anatomy:
-    """Describes later models by the attributes that the first one had: sizes, padding_idx, mode and the like."""
+    """Describes later models by the attributes that the first one had: sizes, padding_idx and the like."""
 
     def __init__(self, model: nn.Module) -> None:
         self._class = type(model)
@@ -34,8 +34,10 @@ class Anatomy:
             for name, module in model.named_modules(remove_duplicate=False)
         }
 
-    def describe(self, model: nn.Module, seen: Observation, stage: str) -> None:
-        for name, value in (*self._modules(model), *_tensors(model), *_config(model)):
+    def describe(self, model: nn.Module, seen: Observation, stage: str, settings: bool = True) -> None:
+        """`settings` are the config and the modules' attributes, which a forward pass may itself change."""
+        changeable = (*self._settings(model), *_config(model)) if settings else ()
+        for name, value in (*self._modules(model), *_tensors(model), *changeable):
             seen.add_exact(f"{stage}: {name}", value)
 
     def _modules(self, model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -46,17 +48,23 @@ class Anatomy:
                 kind = self._class
             yield f"type of {name}", f"{kind.__module__}.{kind.__qualname__}"
             yield f"hooks of {name}", _hooks(module)
-            patched = (
-                key for key, value in vars(module).items() if callable(value) and hasattr(type(module), key)
-            )
+            patched = (key for key, value in vars(module).items() if callable(value) and hasattr(type(module), key))
             yield f"patched methods of {name}", ", ".join(sorted(patched))
+            yield f"training mode of {name}", module.training
+
+    def _settings(self, model: nn.Module) -> Iterator[tuple[str, Any]]:
+        for path, module in model.named_modules(remove_duplicate=False):
             for key in self._attributes.get(path, ()):
                 yield f"{path}.{key}".lstrip("."), repr(getattr(module, key, "absent"))
 
 
 def _is_setting(key: str, value: Any) -> bool:
     parts = value if isinstance(value, tuple | list) else [value]
-    return not key.startswith("_") and all(isinstance(part, str | int | float | None) for part in parts)
+    return (
+        key != "training"
+        and not key.startswith("_")
+        and all(isinstance(part, str | int | float | None) for part in parts)
+    )
 
 
 def _hooks(module: nn.Module) -> str:

@@ -51,7 +51,7 @@ def observe(subject: Subject) -> Observation:
 def _record(seen: Observation, name: str, output: Any, arguments: Arguments, task: Task) -> None:
     per_token = task in (Task.QUESTION_ANSWERING, Task.PRETRAINING)
     for path, leaf in flatten(output, name):
-        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
             seen.values[path] = Measured(leaf, padded_positions(leaf, arguments, per_token))
         else:
             seen.values[path] = leaf

@@ -8,7 +8,7 @@ from torch import nn
 from shardparity.checks.anatomy import Anatomy
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation, digest, flatten, main_value
-from shardparity.core.errors import UnavailableError
+from shardparity.core.errors import UnavailableError, one_line
 
 NEEDS = ("parallelize", "deparallelize")
 
@@ -26,8 +26,14 @@ def observe(subject: Subject) -> Observation:
     if first != repeated and subject.is_reference:
         raise UnavailableError("the unsplit model gives different bits when it is called twice")
     model = subject.join(twin)
+    # Called before it is described: a forward pass sets some attributes, and a stage runs only part of one.
+    try:
+        output = run(model)
+    except Exception as error:
+        if subject.is_reference:
+            raise
+        output = f"raised {one_line(error)}"
     anatomy.describe(model, seen, "joined")
-    output = run(model)
     seen.add_exact("joined: output", output)
     seen.main = main_value(dict(flatten(output, "joined: output")))
 
@@ -40,7 +46,7 @@ def observe(subject: Subject) -> Observation:
         for weight in twin.train().parameters():
             # Doubling is exact and acts on each element alone, so it means the same however the weight is cut.
             weight.mul_(2)
-    anatomy.describe(subject.join(twin), seen, "changed while split")
+    anatomy.describe(subject.join(twin), seen, "changed while split", settings=False)
     return seen
 
 
@@ -48,9 +54,7 @@ def _leave_marks(model: nn.Module) -> None:
     """A frozen weight and a user's hook, since their defaults would survive being reset."""
     weights = list(model.parameters())
     weights[len(weights) // 2].requires_grad_(False)
-    owners = [
-        module for module in model.modules() if next(module.parameters(recurse=False), None) is not None
-    ]
+    owners = [module for module in model.modules() if next(module.parameters(recurse=False), None) is not None]
     owners[len(owners) // 2].register_forward_hook(_users_hook)
 
 
@@ -59,6 +63,4 @@ def _users_hook(module: nn.Module, args: Any, output: Any) -> None:
 
 
 def _fingerprint(output: Any) -> dict[str, Any]:
-    return {
-        name: digest(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for name, leaf in flatten(output)
-    }
+    return {name: digest(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for name, leaf in flatten(output)}

@@ -92,9 +92,7 @@ class Twin(Subject):
         silent = [False] * dist.get_world_size()
         dist.all_gather_object(silent, output is None and self.may_be_silent())
         if any(silent):
-            note = (
-                "the pipeline answers on its last stage alone, so hidden states and caches were not asked for"
-            )
+            note = "the pipeline answers on its last stage alone, so hidden states and caches were not asked for"
             warnings.warn(note, ParityWarning, stacklevel=1)
         return not any(silent)
 
@@ -109,7 +107,5 @@ class Twin(Subject):
 
 def _module(returned: Any, method: str) -> nn.Module:
     if not isinstance(returned, nn.Module):
-        raise TypeError(
-            f"{method} returned {type(returned).__name__}; it must return the model, a torch.nn.Module"
-        )
+        raise TypeError(f"{method} returned {type(returned).__name__}; it must return the model, a torch.nn.Module")
     return returned

@@ -43,11 +43,7 @@ def compare(baseline: Baseline, seen: Observation, rank: int) -> Differences:
             continue
         if isinstance(own, Measured):
             _judge(baseline.standards[name], name, own.tensor, rank, found)
-        elif (
-            isinstance(own, torch.Tensor)
-            and isinstance(value, torch.Tensor)
-            and (facts := _unequal(own, value))
-        ):
+        elif isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor) and (facts := _unequal(own, value)):
             fail(name, **facts)
     return found
 
@@ -57,7 +53,7 @@ def _judge(standard: Standard, name: str, tensor: torch.Tensor, rank: int, found
     broken = torch.where(plain.isfinite(), ~tensor.isfinite(), tensor != plain)
     if broken.any():
         position = broken.nonzero()[0].tolist()
-        message = f"{int(broken.sum())} of {tensor.numel()} elements are not finite where they should be, or the reverse"
+        message = f"NaN or infinity differs in {int(broken.sum())} of {tensor.numel()} elements"
         message += f"; first {_at(position, tensor, plain)}"
         found.failed.append(Finding(value=name, rank=rank, message=message, position=position))
         return

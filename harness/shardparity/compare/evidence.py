@@ -87,9 +87,7 @@ def _count(holding: Holding, name: str) -> int:
 def _left_whole(whole: Holding, ranks: list[Holding]) -> list[str]:
     """The outermost modules in which every rank holds every weight."""
     parts = {name: name.split(".") for name in whole.elements}
-    kept = {
-        name for name, count in whole.elements.items() if all(_count(rank, name) == count for rank in ranks)
-    }
+    kept = {name for name, count in whole.elements.items() if all(_count(rank, name) == count for rank in ranks)}
     cut = {".".join(parts[name][:depth]) for name in parts.keys() - kept for depth in range(len(parts[name]))}
     outermost = (
         next(prefix for depth in range(1, len(words) + 1) if (prefix := ".".join(words[:depth])) not in cut)

@@ -41,6 +41,4 @@ def noise_of(exact: torch.Tensor, runs: list[torch.Tensor], dtype: torch.dtype) 
     floor = Distance.of(exact * torch.finfo(dtype).eps)
     distances = [floor, *(Distance.of(run.double() - exact) for run in runs)]
     least = torch.finfo(dtype).tiny
-    return Distance(
-        max(least, *(each.rms for each in distances)), max(least, *(each.peak for each in distances))
-    )
+    return Distance(max(least, *(each.rms for each in distances)), max(least, *(each.peak for each in distances)))

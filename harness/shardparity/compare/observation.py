@@ -41,16 +41,15 @@ class Observation:
 
     def add_exact(self, name: str, tree: Any) -> None:
         for path, leaf in flatten(tree, name):
-            large = isinstance(leaf, torch.Tensor) and leaf.numel() > MAX_EXACT_ELEMENTS
-            self.values[path] = digest(leaf) if large else leaf
+            if isinstance(leaf, torch.Tensor) and leaf.numel() > MAX_EXACT_ELEMENTS:
+                leaf = digest(leaf)
+            self.values[path] = leaf
 
 
 def main_value(values: Mapping[str, Any]) -> str | None:
     """The first float tensor that is more than a loss."""
     tensors = {name: value.tensor if isinstance(value, Measured) else value for name, value in values.items()}
-    floats = [
-        name for name, item in tensors.items() if isinstance(item, torch.Tensor) and item.is_floating_point()
-    ]
+    floats = [name for name, item in tensors.items() if isinstance(item, torch.Tensor) and item.is_floating_point()]
     return next((name for name in floats if tensors[name].numel() > 1), floats[0] if floats else None)
 
 
@@ -80,14 +79,14 @@ def _parts(tree: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(tree):
         return {part.name: getattr(tree, part.name) for part in dataclasses.fields(tree)}
     if isinstance(tree, Cache) or _holds_tensors(tree):
-        return vars(tree)
+        return dict(vars(tree))
     return None
 
 
 def _holds_tensors(tree: Any) -> bool:
     if isinstance(tree, torch.nn.Module | type):
         return False
-    kinds = torch.Tensor | list | tuple | dict
+    kinds = (torch.Tensor, list, tuple, dict)
     return any(isinstance(value, kinds) for value in getattr(tree, "__dict__", {}).values())
 
 
@@ -108,6 +107,4 @@ def digest(tensor: torch.Tensor) -> str:
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().reshape(-1)
     # A single element counts as contiguous whatever its stride, but cannot then be reinterpreted.
-    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
-        torch.uint8
-    )
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)

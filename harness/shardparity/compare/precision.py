@@ -20,6 +20,8 @@ def comparable(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
         if dtype == torch.float64:
             # Entered last and so asked first: its widening must not reach the draws themselves.
             stack.enter_context(_KeepWide())
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float64)
         yield
 
 
@@ -34,9 +36,7 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
 class _KeepWide(TorchFunctionMode):
     """Model code asks for float32 to gain precision, which in a float64 run would lose it."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(value: Any) -> Any:
             return torch.float64 if value is torch.float32 else value
 
@@ -47,9 +47,7 @@ class _KeepWide(TorchFunctionMode):
 class _SameDraws(TorchFunctionMode):
     """One seed gives other numbers in another dtype or on another device, so draw as float32 on the CPU."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _DRAWS_LIKE and type(args[0]) is torch.Tensor:
             kwargs = {"dtype": args[0].dtype, "device": args[0].device} | kwargs

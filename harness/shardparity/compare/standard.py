@@ -63,9 +63,7 @@ class Standard(ABC):
     @property
     def is_blind(self) -> bool:
         """Whether zeros would pass in place of the ordinary elements."""
-        return (
-            not self._regions or self._read(torch.zeros_like(self.plain).reshape(-1), 0).ratio <= self.limit
-        )
+        return not self._regions or self._read(torch.zeros_like(self.plain).reshape(-1), 0).ratio <= self.limit
 
     @property
     def _every_region(self) -> list[torch.Tensor]:
@@ -92,8 +90,7 @@ class Calibrated(Standard):
         if not all(run[self.finite].isfinite().all() for run in (self.target, *runs)):
             raise UnavailableError(f"the unsplit model's {name} overflows when its weights move by one ulp")
         self._noise = [
-            noise_of(self.target[region], [run[region] for run in runs], dtype)
-            for region in self._every_region
+            noise_of(self.target[region], [run[region] for run in runs], dtype) for region in self._every_region
         ]
 
     def _read(self, flat: torch.Tensor, index: int) -> Reading:

@@ -56,9 +56,7 @@ def _blindness(baseline: Baseline, blind: list[str], answered: bool) -> str | No
     if main in blind:
         return f"the main output, {main}, is blind: zeros in its place would pass"
     if len(blind) * 2 > len(baseline.standards):
-        return (
-            f"{len(blind)} of {len(baseline.standards)} values are blind, so zeros would pass: {_some(blind)}"
-        )
+        return f"{len(blind)} of {len(baseline.standards)} values are blind, so zeros would pass: {_some(blind)}"
     return None
 
 

@@ -97,9 +97,7 @@ def _parse(path: Path) -> Any:
         raise UsageError(f"{path} is not valid TOML: {error}; correct that line") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(
-            f"{path} is not valid YAML: {error.problem} (line {line}); correct that line"
-        ) from None
+        raise UsageError(f"{path} is not valid YAML: {error.problem} (line {line}); correct that line") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} cannot be parsed: {str(error).splitlines()[0]}; correct the file") from None
 

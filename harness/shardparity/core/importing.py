@@ -56,8 +56,6 @@ def load_module_file(name: str, file: str) -> None:
         return
     spec = spec_from_file_location(name, file)
     if spec is None or spec.loader is None:
-        raise UsageError(
-            f"the ranks cannot import '{name}', which registers a pipelined class; move it to a file"
-        )
+        raise UsageError(f"the ranks cannot import '{name}', which registers a pipelined class; move it to a file")
     sys.modules[name] = module = module_from_spec(spec)
     spec.loader.exec_module(module)

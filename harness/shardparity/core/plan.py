@@ -30,14 +30,11 @@ class Plan(Section):
     def _consistent(self) -> Self:
         for name in self.axes:
             if name in AXES or not name.isidentifier():
-                raise ValueError(
-                    f"'{name}' cannot name a further axis; use a word other than {', '.join(AXES)}"
-                )
+                raise ValueError(f"'{name}' cannot name a further axis; use a word other than {', '.join(AXES)}")
         # A plan with no degree is completed later, from the command's default or the profile.
         if self.degrees and self.layers_per_stage is not None and len(self.layers_per_stage) != self.pp:
             raise ValueError(
-                f"layers_per_stage has {len(self.layers_per_stage)} entries but pp is {self.pp}; "
-                "give one entry a stage"
+                f"layers_per_stage has {len(self.layers_per_stage)} entries but pp is {self.pp}; give one entry a stage"
             )
         return self
 

@@ -31,13 +31,9 @@ class Run:
         path = Path(out or default).expanduser()
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if path.exists() and not path.is_file():
-            raise UsageError(
-                f"cannot write the run file {path}: it is not a plain file; name a file with --out"
-            )
+            raise UsageError(f"cannot write the run file {path}: it is not a plain file; name a file with --out")
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise UsageError(
-                f"cannot write the run file {path}: {folder} is not a writable folder; change --out"
-            )
+            raise UsageError(f"cannot write the run file {path}: {folder} is not a writable folder; change --out")
         if path.is_file() and path.stat().st_size and not _is_run_file(path):
             raise UsageError(f"{path} exists and is not a run file; remove it, or choose another --out")
         return cls(path)
@@ -63,9 +59,7 @@ class Run:
         try:
             write_atomically(self.path, (json.dumps(document, indent=1, allow_nan=False) + "\n").encode())
         except OSError as error:
-            raise UsageError(
-                f"cannot write the run file {self.path}: {error.strerror}; change --out"
-            ) from None
+            raise UsageError(f"cannot write the run file {self.path}: {error.strerror}; change --out") from None
         self._saved_at = time.monotonic()
 
 

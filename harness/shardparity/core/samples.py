@@ -64,9 +64,7 @@ class SampleSource(Section):
 def _sources(value: Any) -> Any:
     """One source may stand without a list, and a file or URL without a table."""
     entries = value if isinstance(value, list | tuple) else [value]
-    return [
-        {"url" if "://" in entry else "file": entry} if isinstance(entry, str) else entry for entry in entries
-    ]
+    return [{"url" if "://" in entry else "file": entry} if isinstance(entry, str) else entry for entry in entries]
 
 
 Sources = Annotated[tuple[SampleSource, ...], BeforeValidator(_sources)]

@@ -27,9 +27,7 @@ def read_column(source: SampleSource, kind: str, count: int) -> list[Any]:
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(
-            f"cannot read the dataset {source.dataset}: {one_line(error, 160)}; check its name"
-        ) from None
+        raise UsageError(f"cannot read the dataset {source.dataset}: {one_line(error, 160)}; check its name") from None
 
 
 def _open(datasets: Any, source: SampleSource) -> Any:
@@ -49,9 +47,7 @@ def _choose_split(loaded: Any, source: SampleSource) -> Any:
         return loaded
     name = source.split or next(iter(loaded))
     if name not in loaded:
-        raise UsageError(
-            f"the dataset {source.dataset} has no split '{name}'; {way_out(name, map(str, loaded))}"
-        )
+        raise UsageError(f"the dataset {source.dataset} has no split '{name}'; {way_out(name, map(str, loaded))}")
     return loaded[name]
 
 
@@ -68,6 +64,4 @@ def _choose_column(source: SampleSource, kind: str, features: dict[str, Any], co
     ]
     if not source.column and len(suitable) == 1:
         return suitable[0]
-    raise UsageError(
-        f"the dataset {source.dataset} has no column '{wanted}'; set column: {way_out(wanted, columns)}"
-    )
+    raise UsageError(f"the dataset {source.dataset} has no column '{wanted}'; set column: {way_out(wanted, columns)}")

@@ -26,9 +26,7 @@ def fetch(source: SampleSource) -> bytes:
             return data
     data = _download(url, source)
     if source.sha256 not in (None, digest := hashlib.sha256(data).hexdigest()):
-        raise UsageError(
-            f"{shown(url)} has the sha256 {digest}, not {source.sha256}; correct the URL or the checksum"
-        )
+        raise UsageError(f"{shown(url)} has the sha256 {digest}, not {source.sha256}; correct the URL or the checksum")
     # A cache that cannot be written costs only the next download.
     with contextlib.suppress(OSError):
         write_atomically(cached, data)
@@ -73,9 +71,7 @@ def _attempt(url: str, source: SampleSource) -> bytes:
         for chunk in response.iter_content(2**14):
             data += chunk
             if len(data) > source.max_bytes:
-                raise UsageError(
-                    f"{shown(url)} is larger than {source.max_bytes} bytes; raise max_bytes to allow it"
-                )
+                raise UsageError(f"{shown(url)} is larger than {source.max_bytes} bytes; raise max_bytes to allow it")
             # requests bounds only the silence between two reads.
             if time.monotonic() > deadline:
                 raise requests.Timeout

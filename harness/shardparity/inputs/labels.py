@@ -76,7 +76,7 @@ def _some_of(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 
 def _answer_spans(inputs: Arguments) -> Arguments:
     # An encoder-decoder model answers over the decoder's tokens.
-    mask = inputs.get("decoder_attention_mask", inputs["attention_mask"])
+    mask = inputs["decoder_attention_mask" if "decoder_attention_mask" in inputs else "attention_mask"]
     last = mask.cumsum(1).argmax(1)
     starts = torch.maximum(last - torch.arange(len(mask)) % 3, mask.argmax(1))
     if len(mask) > 1:

@@ -36,9 +36,7 @@ def _assemble(request: Request, real: Processors | None) -> Batch:
     elif request.takes("input_features") and not request.takes("input_ids"):
         inputs |= (real and real.sound()) or audio.spectra(request)
     if not inputs:
-        raise UnavailableError(
-            f"{type(request.model).__name__} takes no text, image or audio that can be made"
-        )
+        raise UnavailableError(f"{type(request.model).__name__} takes no text, image or audio that can be made")
 
     targets = None
     if request.takes("decoder_input_ids"):

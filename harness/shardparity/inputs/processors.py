@@ -46,9 +46,7 @@ class Processors:
         if encoded is None:
             return None
         tokens = {"input_ids": self._padded(encoded["input_ids"], text.pad_id(request), left=True)}
-        tokens["attention_mask"] = self._padded(
-            [[1] * len(row) for row in encoded["input_ids"]], 0, left=True
-        )
+        tokens["attention_mask"] = self._padded([[1] * len(row) for row in encoded["input_ids"]], 0, left=True)
         if "token_type_ids" in encoded:
             tokens["token_type_ids"] = self._padded(encoded["token_type_ids"], 0, left=True)
         return tokens
@@ -60,9 +58,7 @@ class Processors:
         if encoded is None:
             return None
         rows = encoded["input_ids"]
-        return self._padded(rows, text.pad_id(self.request)), self._padded(
-            [[1] * len(row) for row in rows], 0
-        )
+        return self._padded(rows, text.pad_id(self.request)), self._padded([[1] * len(row) for row in rows], 0)
 
     def pixels(self) -> Arguments | None:
         processor = self._load("image processor", "image", transformers.AutoImageProcessor.from_pretrained)
@@ -72,9 +68,7 @@ class Processors:
         return dict(processor(images=images, return_tensors="pt"))
 
     def sound(self) -> Arguments | None:
-        extractor = self._load(
-            "feature extractor", "audio", transformers.AutoFeatureExtractor.from_pretrained
-        )
+        extractor = self._load("feature extractor", "audio", transformers.AutoFeatureExtractor.from_pretrained)
         if extractor is None:
             return None
         rate = extractor.sampling_rate
@@ -97,9 +91,7 @@ class Processors:
     def _encode(self, **texts: Any) -> Any:
         positions = self.request.setting("max_position_embeddings", "max_target_positions", default=-1)
         limit = min(MAX_TOKENS, positions - 2) if positions > 2 else MAX_TOKENS
-        return self._attempt(
-            "tokenizer", "text", lambda: self._tokenizer(**texts, truncation=True, max_length=limit)
-        )
+        return self._attempt("tokenizer", "text", lambda: self._tokenizer(**texts, truncation=True, max_length=limit))
 
     def _load(self, part: str, kind: str, load: Callable[..., Any]) -> Any:
         return self._attempt(part, kind, lambda: load(self.location, trust_remote_code=False))

@@ -9,15 +9,11 @@ REGIONS = 6
 
 def region_features(request: Request) -> Arguments:
     rows = request.rows
-    features = request.normal(
-        "regions", rows, REGIONS, request.setting("visual_feat_dim", "visual_embedding_dim")
-    )
+    features = request.normal("regions", rows, REGIONS, request.setting("visual_feat_dim", "visual_embedding_dim"))
     return {
         "visual_feats": features,
         "visual_embeds": features,
-        "visual_pos": request.normal(
-            "boxes", rows, REGIONS, request.setting("visual_pos_dim", default=4)
-        ).sigmoid(),
+        "visual_pos": request.normal("boxes", rows, REGIONS, request.setting("visual_pos_dim", default=4)).sigmoid(),
         "visual_attention_mask": ragged_mask(rows, REGIONS),
         "visual_token_type_ids": torch.ones(rows, REGIONS, dtype=torch.long),
     }

@@ -25,9 +25,7 @@ _CLIP_SECONDS = (1.5, 1.0, 1.25, 0.7, 0.9)
 def texts(samples: Samples, count: int) -> list[str]:
     """One text for each line of a file, or each row of a dataset."""
     lines: list[str] = []
-    for name, item in _items(
-        samples.text or (SampleSource(file=str(fixture_path("samples/texts.txt"))),), "text"
-    ):
+    for name, item in _items(samples.text or (SampleSource(file=str(fixture_path("samples/texts.txt"))),), "text"):
         if not isinstance(item, bytes | str):
             raise UsageError(f"{name} holds a {type(item).__name__} where text is wanted; set column")
         found = decode_text(item, name).split("\n") if isinstance(item, bytes) else [item]
@@ -38,16 +36,12 @@ def texts(samples: Samples, count: int) -> list[str]:
 def images(samples: Samples, count: int, seed: int) -> list[Image.Image]:
     if not samples.image:
         return image.draw_images(count, seed)
-    return _exactly(
-        count, [_decode_image(*item) for item in islice(_items(samples.image, "image"), count)], "image"
-    )
+    return _exactly(count, [_decode_image(*item) for item in islice(_items(samples.image, "image"), count)], "image")
 
 
 def clips(samples: Samples, count: int, rate: int, seed: int) -> list[audio.Waveform]:
     if not samples.audio:
-        return audio.synthesize(
-            [int(rate * length) for length in islice(cycle(_CLIP_SECONDS), count)], rate, seed
-        )
+        return audio.synthesize([int(rate * length) for length in islice(cycle(_CLIP_SECONDS), count)], rate, seed)
     items = islice(_items(samples.audio, "audio"), count)
     return _exactly(count, [_decode_audio(*item, rate) for item in items], "audio")
 
@@ -99,9 +93,7 @@ def _decode_image(name: str, item: Any) -> Image.Image:
             picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
         return picture.convert("RGB")
     except (OSError, Image.DecompressionBombError) as error:
-        raise UsageError(
-            f"{name} is not a usable image ({type(error).__name__}); give a PNG or JPEG"
-        ) from None
+        raise UsageError(f"{name} is not a usable image ({type(error).__name__}); give a PNG or JPEG") from None
 
 
 def _decode_audio(name: str, item: Any, rate: int) -> audio.Waveform:

@@ -48,9 +48,7 @@ def companions(request: Request, tokens: Arguments) -> Arguments:
     extra: Arguments = {}
     if sizes := request.setting("type_vocab_sizes"):
         cells = [request.integers(f"type {n}", 0, min(size, 3), rows, length) for n, size in enumerate(sizes)]
-        extra["token_type_ids"] = torch.stack(
-            [second_half] + [cell * second_half for cell in cells[1:]], dim=-1
-        )
+        extra["token_type_ids"] = torch.stack([second_half] + [cell * second_half for cell in cells[1:]], dim=-1)
     elif "token_type_ids" not in tokens and request.setting("type_vocab_size", default=2) > 1:
         extra["token_type_ids"] = second_half
     if request.setting("n_langs", default=1) > 1:

@@ -44,9 +44,7 @@ def join_world(model_device: torch.device) -> torch.device:
         enough = torch.accelerator.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if accelerator and enough:
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
-        dist.init_process_group(
-            dist.get_default_backend_for_device(accelerator) if accelerator and enough else "gloo"
-        )
+        dist.init_process_group(dist.get_default_backend_for_device(accelerator) if accelerator and enough else "gloo")
     if model_device.type == "cpu" and accelerator and dist.is_initialized() and dist.get_backend() != "gloo":
         return torch.device(accelerator.type, torch.accelerator.current_device_index())
     return model_device

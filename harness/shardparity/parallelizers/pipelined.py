@@ -92,9 +92,7 @@ class PipelinedModel:
     @classmethod
     def _plain_class(cls) -> Any:
         return next(
-            base
-            for base in cls.__mro__
-            if issubclass(base, nn.Module) and not issubclass(base, PipelinedModel)
+            base for base in cls.__mro__ if issubclass(base, nn.Module) and not issubclass(base, PipelinedModel)
         )
 
     @classmethod
@@ -115,6 +113,4 @@ class PipelinedModel:
 
     def _require_in_place(self, returned: nn.Module) -> None:
         if cast(object, returned) is not self:
-            raise TypeError(
-                f"the parallelizer of {type(self).__name__} must change the model in place and return it"
-            )
+            raise TypeError(f"the parallelizer of {type(self).__name__} must change the model in place and return it")

@@ -1,8 +1,7 @@
 """From pretrained class to pipelined class."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -13,7 +12,7 @@ from shardparity.parallelizers.pipelined import PipelinedModel
 
 Class = TypeVar("Class", bound=type)
 _REQUIRED = ("from_transformers", "parallelize", "deparallelize")
-_registered: dict[type, Any] = {}
+_classes: dict[type, type[PipelinedModel]] = {}
 
 
 def register_pipelined(pretrained_class: type[nn.Module]) -> Callable[[Class], Class]:
@@ -21,10 +20,8 @@ def register_pipelined(pretrained_class: type[nn.Module]) -> Callable[[Class], C
 
     def register(pipelined: Class) -> Class:
         if missing := [name for name in _REQUIRED if not callable(getattr(pipelined, name, None))]:
-            raise UsageError(
-                f"{pipelined.__name__} has no {missing[0]}(); define it, or inherit from PipelinedModel"
-            )
-        _registered[pretrained_class] = pipelined
+            raise UsageError(f"{pipelined.__name__} has no {missing[0]}(); define it, or inherit from PipelinedModel")
+        _classes[pretrained_class] = pipelined
         note_registering_module(pipelined.__module__)
         return pipelined
 
@@ -33,12 +30,12 @@ def register_pipelined(pretrained_class: type[nn.Module]) -> Callable[[Class], C
 
 def pipelined_class(pretrained_class: type[nn.Module]) -> type[PipelinedModel]:
     if not (isinstance(pretrained_class, type) and issubclass(pretrained_class, nn.Module)):
-        raise UsageError(
-            f"pipelined_class needs a model class, not {pretrained_class!r:.60}; pass type(model)"
-        )
+        raise UsageError(f"pipelined_class needs a model class, not {pretrained_class!r:.60}; pass type(model)")
     if issubclass(pretrained_class, PipelinedModel):
         return pretrained_class
-    return _registered.get(pretrained_class) or _generated(pretrained_class)
+    if pretrained_class not in _classes:
+        _classes[pretrained_class] = _generate(pretrained_class)
+    return _classes[pretrained_class]
 
 
 def model_pairs(
@@ -63,8 +60,7 @@ def model_pairs(
                 yield pretrained, pipelined_class(pretrained)
 
 
-@cache
-def _generated(pretrained_class: type[nn.Module]) -> type[PipelinedModel]:
+def _generate(pretrained_class: type[nn.Module]) -> type[PipelinedModel]:
     # transformers reads a class's module to learn which attention and expert kernels it can switch to.
     namespace = {"__module__": pretrained_class.__module__, "__doc__": pretrained_class.__doc__}
     return type(f"Pipelined{pretrained_class.__name__}", (PipelinedModel, pretrained_class), namespace)

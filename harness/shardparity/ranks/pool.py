@@ -127,12 +127,10 @@ class Pool:
         for worker in self._workers:
             worker.send(request)
         fates = {worker: Fate(worker.name) for worker in self._workers}
-        replies, deadline = {}, time.monotonic() + timeout
+        replies: dict[Worker, Any] = {}
+        deadline = time.monotonic() + timeout
         while len(replies) < self.size and (left := deadline - time.monotonic()) > 0:
-            awaited = {
-                worker: (worker.connection, worker.process.sentinel)
-                for worker in fates.keys() - replies.keys()
-            }
+            awaited = {worker: (worker.connection, worker.process.sentinel) for worker in fates.keys() - replies.keys()}
             ready = wait([end for ends in awaited.values() for end in ends], left)
             for worker in (worker for worker, ends in awaited.items() if set(ends) & set(ready)):
                 replies[worker] = worker.receive(fates[worker])

@@ -36,11 +36,7 @@ class Fate:
     def __str__(self) -> str:
         if self.exit_code is not None:
             killed = self.exit_code < 0
-            how = (
-                f"was killed by {_signal_name(-self.exit_code)}"
-                if killed
-                else f"exited with status {self.exit_code}"
-            )
+            how = f"was killed by {_signal_name(-self.exit_code)}" if killed else f"exited with status {self.exit_code}"
             return f"{self.name} {how}"
         if self.raised:
             return f"{self.name} raised {self.raised.summary}"
@@ -50,15 +46,15 @@ class Fate:
             return f"{self.name} did not answer"
         caller = next((frame for frame in frames if "/torch/" not in frame["file"]), frames[0])
         within = "" if caller is frames[0] else f"{frames[0]['function']}, called from "
-        return f"{self.name} stood in {within}{caller['function']} ({caller['file'].rpartition('/')[2]}:{caller['line']})"
+        return (
+            f"{self.name} stood in {within}{caller['function']} ({caller['file'].rpartition('/')[2]}:{caller['line']})"
+        )
 
 
 def explain(fates: list[Fate], timeout: float) -> JobFailedError:
     # A death makes its peers raise, and so goes before any exception.
     dead = [fate for fate in fates if fate.exit_code is not None]
-    raised = sorted(
-        (fate for fate in fates if fate.raised), key=lambda fate: fate.raised.time if fate.raised else 0
-    )
+    raised = sorted((fate for fate in fates if fate.raised), key=lambda fate: fate.raised.time if fate.raised else 0)
     cause = next(iter(dead + raised), None)
     if cause is None:
         outcome, opening = Outcome.TIMEOUT, f"no answer within {timeout:g} s"
@@ -68,9 +64,7 @@ def explain(fates: list[Fate], timeout: float) -> JobFailedError:
     alike = [fate for fate in others if cause and _same_error(fate, cause)]
     standing = [f"{fate.name} raised the same" if fate in alike else str(fate) for fate in others]
     shown = ([cause] if cause else []) + [fate for fate in others if fate not in alike]
-    return JobFailedError(
-        outcome, "; ".join([opening, *standing]), "\n".join(filter(None, map(_details, shown)))
-    )
+    return JobFailedError(outcome, "; ".join([opening, *standing]), "\n".join(filter(None, map(_details, shown))))
 
 
 def _same_error(one: Fate, other: Fate) -> bool:

@@ -63,9 +63,7 @@ class Runner:
             return Verdict(outcome=Outcome.UNSUPPORTED, message=reason)
         briefing = self.ask("ranks.jobs.reference:control", case)
         with self._ranks_for(case) as ranks:
-            ranks.run(
-                "ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds
-            )
+            ranks.run("ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)
             answers = ranks.run("ranks.jobs.twin:observe", case, timeout=self._settings.timeout)
         verdict: Verdict = self.ask("ranks.jobs.reference:verdict", case, answers)
         return verdict
@@ -81,9 +79,7 @@ class Runner:
 
     @cached_property
     def _abilities(self) -> tuple[dict[str, str], bool]:
-        answer: tuple[dict[str, str], bool] = self._ask_parallelizer(
-            "ranks.jobs.setup:abilities", self._settings
-        )
+        answer: tuple[dict[str, str], bool] = self._ask_parallelizer("ranks.jobs.setup:abilities", self._settings)
         return answer
 
     def _ask_parallelizer(self, job: str, argument: Any) -> Any:

@@ -32,6 +32,4 @@ class Progress:
         counter = f"[{self._done:{len(str(self._total))}}/{self._total}] "
         outcome = (f"{result.outcome:<8}", colour(result.outcome))
         seconds = (f" ({result.seconds:.1f} s)", "dim")
-        self._console.print(
-            Text.assemble(counter, outcome, " ", harmless(headline(result)), seconds), soft_wrap=True
-        )
+        self._console.print(Text.assemble(counter, outcome, " ", harmless(headline(result)), seconds), soft_wrap=True)

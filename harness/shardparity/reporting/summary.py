@@ -26,9 +26,7 @@ def print_summary(console: Console, run: Run, explain_failures: bool = True) -> 
     results = run.results
     console.print(Padding(_table(results), (1, 0, 0, 0), expand=False))
     if any(result.ratio is not None for result in results):
-        console.print(
-            "A figure is the worst ratio of error to noise (or to the allclose tolerance).", style="dim"
-        )
+        console.print("A figure is the worst ratio of error to noise (or to the allclose tolerance).", style="dim")
     _print_remarks(console, results)
     for result in results:
         if explain_failures and not result.expected:
@@ -87,9 +85,7 @@ def _print_remarks(console: Console, results: Sequence[Result]) -> None:
         lines = [f"{result.outcome}: {result.message}"] if result.outcome.is_skip else []
         lines += [f"note: {note}" for note in result.notes]
         lines += (
-            [f"note: blind values, which zeros would pass for: {', '.join(result.blind[:3])}"]
-            if result.blind
-            else []
+            [f"note: blind values, which zeros would pass for: {', '.join(result.blind[:3])}"] if result.blind else []
         )
         for line in lines:
             remarks[line][result.model] = None

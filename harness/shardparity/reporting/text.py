@@ -54,9 +54,7 @@ def tally(results: Sequence[Result]) -> str:
     counts = Counter(result.outcome for result in results)
     parts = [f"{counts[Outcome.PASS]} pass"]
     parts += [
-        f"{counts[each]} {each}"
-        for each in Outcome
-        if counts[each] and each != Outcome.PASS and not each.is_skip
+        f"{counts[each]} {each}" for each in Outcome if counts[each] and each != Outcome.PASS and not each.is_skip
     ]
     skips = [each for each in Outcome if each.is_skip and counts[each]]
     kinds = f" ({', '.join(f'{counts[each]} {each}' for each in skips)})" if skips else ""

@@ -20,9 +20,7 @@ class BuiltinParallelizer:
     def parallelize(self, model: nn.Module, context: Context) -> nn.Module:
         for name in context.options:
             if name not in _OPTIONS:
-                raise UsageError(
-                    f"the built-in parallelize() has no argument '{name}'; {way_out(name, _OPTIONS)}"
-                )
+                raise UsageError(f"the built-in parallelize() has no argument '{name}'; {way_out(name, _OPTIONS)}")
         plan = context.plan.replace(**context.options)
         if reason := self.declines(model, plan):
             raise PlanError(f"{reason}; change the plan")

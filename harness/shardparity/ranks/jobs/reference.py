@@ -92,9 +92,7 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
     reference = _reference(case)
     reports: list[Report] = [pickle.loads(answer) for answer in answers]
     whole = holding_of(reference.model)
-    weighed = [
-        weigh(case.plan, whole, list(split)) for split in zip(*(r.holdings for r in reports), strict=True)
-    ]
+    weighed = [weigh(case.plan, whole, list(split)) for split in zip(*(r.holdings for r in reports), strict=True)]
     doubt = next((doubt for _, doubt in weighed if doubt), None)
     judged = judge(reference.baseline(case.check), [report.observation for report in reports], doubt)
 
@@ -117,9 +115,7 @@ def _reference(case: Case) -> Reference:
         except (UsageError, UnavailableError):
             raise
         except Exception as error:
-            raise UnavailableError(
-                f"the unsplit model or its inputs cannot be built: {one_line(error)}"
-            ) from error
+            raise UnavailableError(f"the unsplit model or its inputs cannot be built: {one_line(error)}") from error
         # Rounded to the tested dtype first, so that the float64 run starts from the very same numbers.
         model, rounded = cast(built.model, _dtype(settings)), batch.to(torch.device("cpu"), _dtype(settings))
         _latest.append(Reference(spec, settings, model, rounded, built.notes + batch.notes))

@@ -54,10 +54,8 @@ def connect(folder: str, size: int, device: str) -> None:
         os.environ.setdefault(variable, str(loopback))
     devices = find_devices(device)
     devices.claim(int(rank))
-    store = dist.FileStore(f"{folder}/store", size)
-    dist.init_process_group(
-        devices.backend(size), store=store, rank=int(rank), world_size=size, timeout=_NEVER
-    )
+    meeting = f"file://{folder}/store"
+    dist.init_process_group(devices.backend(size), meeting, rank=int(rank), world_size=size, timeout=_NEVER)
 
 
 def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:

@@ -92,8 +92,7 @@ def _entries(contents: Any) -> Iterable[tuple[Any, Any]]:
 
 def _same(before: Any, now: Any) -> bool:
     return len(before) == len(now) and all(
-        key == other_key
-        and (old is new or (isinstance(old, _SCALARS) and type(old) is type(new) and old == new))
+        key == other_key and (old is new or (isinstance(old, _SCALARS) and type(old) is type(new) and old == new))
         for (key, old), (other_key, new) in zip(_entries(before), _entries(now), strict=True)
     )
 

@@ -35,8 +35,7 @@ def lay_out(model: nn.Module, units: Units, survey: Survey, layers_per_stage: li
     stages = len(layers_per_stage)
     names = {id(weight): name for name, weight in model.named_parameters()}
     unit_weights = {
-        unit: frozenset(names[id(weight)] for weight in module.parameters())
-        for unit, module in units.modules.items()
+        unit: frozenset(names[id(weight)] for weight in module.parameters()) for unit, module in units.modules.items()
     }
     calls: dict[str, list[int]] = defaultdict(list)
     holders: dict[str, set[int]] = defaultdict(set)

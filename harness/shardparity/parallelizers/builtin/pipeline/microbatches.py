@@ -72,9 +72,7 @@ class Arguments:
 
         values = [cut(name, value) for name, value in self._named()]
         count = len(self.args)
-        return Arguments(
-            tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)), self.names
-        )
+        return Arguments(tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)), self.names)
 
     def _named(self) -> list[tuple[str, Any]]:
         names = [*self.names, *[""] * len(self.args)]
@@ -105,9 +103,7 @@ def find_axes(tapes: list[Tape], sizes: list[int]) -> Axes:
     for position, entries in enumerate(_aligned(tapes)):
         for index, parts in enumerate(zip(*(entry.tensors for entry in entries), strict=True)):
             first = parts[0].shape
-            along = [
-                RowAxis(axis, size // sizes[0]) for axis, size in enumerate(first) if size % sizes[0] == 0
-            ]
+            along = [RowAxis(axis, size // sizes[0]) for axis, size in enumerate(first) if size % sizes[0] == 0]
             for candidate in (None, *along):
                 if _fits(parts, sizes, candidate):
                     axes[position, entries[0].unit, index] = candidate
@@ -123,9 +119,7 @@ def join(tapes: list[Tape], sizes: list[int], axes: Axes) -> Tape:
         for index, parts in enumerate(zip(*(entry.tensors for entry in entries), strict=True)):
             key = (position, unit, index)
             known = key in axes and _fits(parts, sizes, axes[key])
-            tensors.append(
-                _join(parts, sum(sizes), axes[key]) if known else Absent(parts[0].shape, parts[0].dtype)
-            )
+            tensors.append(_join(parts, sum(sizes), axes[key]) if known else Absent(parts[0].shape, parts[0].dtype))
         joined.append(Entry(unit, entries[0].description, tensors))
     return Tape(joined)
 
@@ -137,20 +131,14 @@ def _aligned(tapes: list[Tape]) -> list[tuple[Entry, ...]]:
 
 
 def _shape(like: torch.Size, rows: int, along: RowAxis | None) -> torch.Size:
-    return torch.Size(
-        rows * along.per_row if along and axis == along.axis else size for axis, size in enumerate(like)
-    )
+    return torch.Size(rows * along.per_row if along and axis == along.axis else size for axis, size in enumerate(like))
 
 
 def _fits(parts: tuple[torch.Tensor | Absent, ...], sizes: list[int], along: RowAxis | None) -> bool:
-    return all(
-        part.shape == _shape(parts[0].shape, rows, along) for part, rows in zip(parts, sizes, strict=True)
-    )
+    return all(part.shape == _shape(parts[0].shape, rows, along) for part, rows in zip(parts, sizes, strict=True))
 
 
-def _join(
-    parts: tuple[torch.Tensor | Absent, ...], rows: int, along: RowAxis | None
-) -> torch.Tensor | Absent:
+def _join(parts: tuple[torch.Tensor | Absent, ...], rows: int, along: RowAxis | None) -> torch.Tensor | Absent:
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     if len(tensors) == len(parts):
         if along:

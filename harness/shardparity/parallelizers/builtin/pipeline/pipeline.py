@@ -69,12 +69,8 @@ class Pipeline:
     def install(self) -> None:
         names = tuple(inspect.signature(self._plain_forward).parameters)
         self._placement = Placement(self._model, self._layout, self._wire, self._device)
-        self._site = Site(
-            self._wire.stage, self._device, self._units, self._layout, self._placement.stand_ins
-        )
-        self._undo = [
-            replace_forward(self._model, lambda _: lambda *a, **k: self._forward(Arguments(a, k, names)))
-        ]
+        self._site = Site(self._wire.stage, self._device, self._units, self._layout, self._placement.stand_ins)
+        self._undo = [replace_forward(self._model, lambda _: lambda *a, **k: self._forward(Arguments(a, k, names)))]
         for name, module in self._units.modules.items():
             if not self._layout.can_run(name, self._wire.stage):
                 self._undo.append(replace_forward(module, self._refusing(name)))
@@ -88,9 +84,7 @@ class Pipeline:
 
     def _refusing(self, unit: str) -> Callable[[Forward], Forward]:
         def refuse(*_: Any, **__: Any) -> None:
-            raise RuntimeError(
-                f"{unit} is on another stage; call the whole model, or deparallelize() it first"
-            )
+            raise RuntimeError(f"{unit} is on another stage; call the whole model, or deparallelize() it first")
 
         return lambda _: refuse
 
@@ -132,7 +126,8 @@ class Pipeline:
             self._stages[len(parts)] = TapeStage(wire, len(parts))
         made = self._stages[len(parts)].run(work)
 
-        output = message = None
+        output: Any = None
+        message: Any = None
         if is_last:
             try:
                 output = self._conclude(made, sizes, len(rows), whole)
@@ -146,7 +141,8 @@ class Pipeline:
             raise self._error_for(message, failures)
         if sizes:
             self._axes.setdefault(whole.kind, {})
-        return output if is_last else before.repeat(*message, self._device)
+        description, tensors = message
+        return output if is_last else before.repeat(description, tensors, self._device)
 
     def _conclude(self, made: list[Any], sizes: list[int], count: int, whole: Arguments) -> Any:
         """The whole batch's output, from the first `count` of what the last stage made."""

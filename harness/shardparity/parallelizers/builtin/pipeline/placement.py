@@ -35,9 +35,7 @@ class Placement:
         self._stand_ins: dict[torch.dtype, torch.Tensor] = {}
         for name in self._freed:
             weight = self._weights[name]
-            fill = torch.full(
-                (), torch.nan if weight.is_floating_point() else 0, dtype=weight.dtype, device=device
-            )
+            fill = torch.full((), torch.nan if weight.is_floating_point() else 0, dtype=weight.dtype, device=device)
             weight.grad = None
             weight.data = self._stand_ins.setdefault(weight.dtype, fill).expand(weight.shape)
         self._show_freed(False)
@@ -62,11 +60,7 @@ class Placement:
         for stage in range(wire.stages):
             mine = stage == wire.stage
             names = [name for name, sender in senders.items() if sender == stage]
-            sent = (
-                {name: (self._current(name), self._current(name).requires_grad) for name in names}
-                if mine
-                else None
-            )
+            sent = {name: (self._current(name), self._current(name).requires_grad) for name in names} if mine else None
             received = wire.broadcast(sent, stage)
             for name, (value, trainable) in () if mine else received.items():
                 self._receive(name, value, trainable)
@@ -89,9 +83,7 @@ class Placement:
         return senders
 
     def _digest_copies(self) -> dict[str, str]:
-        shared = [
-            name for name, stages in self._holders.items() if len(stages) > 1 and self._wire.stage in stages
-        ]
+        shared = [name for name, stages in self._holders.items() if len(stages) > 1 and self._wire.stage in stages]
         copies = {name: self._current(name) for name in shared} | dict(self._model.named_buffers())
         return {name: f"{digest(tensor.cpu())} {tensor.requires_grad}" for name, tensor in copies.items()}
 

@@ -93,16 +93,11 @@ class Replay:
 
     def _repeat(self, unit: str, entry: Entry, before: Snapshot) -> Any:
         if entry.unit != unit:
-            raise RuntimeError(
-                f"this stage calls {unit} where an earlier one called {entry.unit}; do inputs differ?"
-            )
+            raise RuntimeError(f"this stage calls {unit} where an earlier one called {entry.unit}; do inputs differ?")
         device = self._site.device
         with self._flow.paused():
             values = [None if isinstance(item, Absent) else item for item in entry.tensors]
-            tensors = [
-                item.placeholder(device) if isinstance(item, Absent) else item.clone()
-                for item in entry.tensors
-            ]
+            tensors = [item.placeholder(device) if isinstance(item, Absent) else item.clone() for item in entry.tensors]
             self._write(unit, entry.description, tensors, values)
         return before.repeat(entry.description, tensors, device)
 

@@ -22,9 +22,7 @@ class TapeStage(PipelineStage):
     def __init__(self, wire: Wire, microbatches: int) -> None:
         # Stating some shape keeps the schedule from running the model once more to infer one.
         nominal = (torch.zeros(1, device=wire.device),)
-        super().__init__(
-            nn.Identity(), wire.stage, wire.stages, wire.device, nominal, nominal, group=wire.group
-        )
+        super().__init__(nn.Identity(), wire.stage, wire.stages, wire.device, nominal, nominal, group=wire.group)
         self._wire = wire
         self._schedule = ScheduleGPipe(self, microbatches, scale_grads=False)
         self._work: Work | None = None
@@ -62,6 +60,4 @@ class TapeStage(PipelineStage):
         return self._transfers(dist.isend, parcel, self.stage_index + 1)
 
     def _transfers(self, operation: Any, parcel: Parcel, stage: int) -> list[dist.P2POp]:
-        return [
-            dist.P2POp(operation, buffer, self._wire.peer(stage), self.group) for buffer in parcel.payload
-        ]
+        return [dist.P2POp(operation, buffer, self._wire.peer(stage), self.group) for buffer in parcel.payload]

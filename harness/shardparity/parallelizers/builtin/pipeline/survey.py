@@ -55,9 +55,7 @@ def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
         return output
 
     def fit(tensor: torch.Tensor) -> torch.Tensor:
-        dtype = (
-            next(hollow.parameters()).dtype if inputs is None and tensor.is_floating_point() else tensor.dtype
-        )
+        dtype = next(hollow.parameters()).dtype if inputs is None and tensor.is_floating_point() else tensor.dtype
         return tensor.to(device, dtype, copy=True)
 
     try:

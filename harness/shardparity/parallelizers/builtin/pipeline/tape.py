@@ -14,9 +14,7 @@ class Absent:
     dtype: torch.dtype
 
     def placeholder(self, device: torch.device) -> torch.Tensor:
-        return torch.full(
-            self.shape, torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype, device=device
-        )
+        return torch.full(self.shape, torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype, device=device)
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,7 @@ def find_units(model: nn.Module) -> Units:
             if not _has_weights(child):
                 continue
             is_block = isinstance(parent, stack_type)
-            holds_stack = any(
-                isinstance(inner, stack_type) and _has_weights(inner) for inner in child.modules()
-            )
+            holds_stack = any(isinstance(inner, stack_type) and _has_weights(inner) for inner in child.modules())
             if isinstance(child, nn.ModuleList | nn.ModuleDict) or (holds_stack and not is_block):
                 visit(child, f"{prefix}{name}.")
             elif not isinstance(child, nn.ParameterList | nn.ParameterDict):

@@ -36,9 +36,7 @@ class Wire:
     def wrap(self, item: Any) -> Parcel:
         description, tensors = pack(item)
         forms = [(tensor.shape, tensor.dtype, tensor.device.type == self._home.type) for tensor in tensors]
-        return Parcel(
-            pickle.dumps((description, forms)), [as_bytes(tensor).to(self.device) for tensor in tensors]
-        )
+        return Parcel(pickle.dumps((description, forms)), [as_bytes(tensor).to(self.device) for tensor in tensors])
 
     def unwrap(self, parcel: Parcel) -> Any:
         description, forms = pickle.loads(parcel.header)

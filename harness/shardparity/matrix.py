@@ -37,19 +37,19 @@ class Matrix:
         self._checks = list(dict.fromkeys(settings.checks)) or [name for name in checks.NAMES if name not in lacking]
 
     def for_model(self, model: str, class_name: str | None) -> Selection:
-        reading: Reading = self._ask("catalog.resolve:resolve", model, class_name)
+        reading: Reading = self._ask(".catalog.resolve:resolve", model, class_name)
         return Selection(self._cases(reading.specs, DEFAULT_PLAN), [f"{model} is {reading.description}"])
 
     def for_run(self) -> Selection:
         settings = self._settings
         if settings.profile == "pretrained":
             return self._pretrained()
-        readings = {model: self._ask("catalog.resolve:resolve", model) for model in settings.models}
+        readings = {model: self._ask(".catalog.resolve:resolve", model) for model in settings.models}
         specs = [spec for reading in readings.values() for spec in reading.specs]
         if settings.profile == "quick" and not specs:
-            cases = self._quick(self._ask("catalog.classes:core_specs"))
+            cases = self._quick(self._ask(".catalog.classes:core_specs"))
         else:
-            specs = specs or self._ask("catalog.classes:core_specs")
+            specs = specs or self._ask(".catalog.classes:core_specs")
             cases = self._cases(specs, DEFAULT_PLAN)
             if settings.profile == "full" and not (settings.plan.degrees or settings.plan.layers_per_stage):
                 cases += self._cases(representatives(specs, 1), DEEP_PLAN)
@@ -79,7 +79,7 @@ class Matrix:
         cases = []
         for row in rows:
             if not settings.models or row.checkpoint in settings.models:
-                reading = self._ask("catalog.resolve:checkpoint_reading", row.checkpoint, row.class_name)
+                reading = self._ask(".catalog.resolve:checkpoint_reading", row.checkpoint, row.class_name)
                 plan = row.plan if row.plan.degrees else row.plan.replace(**DEFAULT_PLAN.degrees)
                 cases += self._cases(reading.specs, plan, options=row.options)
         return _selection(cases, [])

@@ -24,7 +24,7 @@ class Session:
     @cached_property
     def environment(self) -> dict[str, Any]:
         with _setting_up():
-            return dict(self._runner.ask("ranks.jobs.setup:environment", self.settings.device))
+            return dict(self._runner.ask(".ranks.jobs.setup:environment", self.settings.device))
 
     def select(self, model: str | None = None, class_name: str | None = None) -> Selection:
         """The cases of one model, or without one those of the settings' models or profile."""
@@ -36,7 +36,7 @@ class Session:
 
     def known_models(self, core_only: bool) -> list[ModelSpec]:
         with _setting_up():
-            return list(self._runner.ask("catalog.classes:core_specs" if core_only else "catalog.resolve:all_specs"))
+            return list(self._runner.ask(".catalog.classes:core_specs" if core_only else ".catalog.resolve:all_specs"))
 
     def run(self, case: Case) -> Result:
         return self._runner.run(case)

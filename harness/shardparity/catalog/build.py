@@ -11,7 +11,7 @@ from shardparity.catalog.classes import load_class
 from shardparity.catalog.custom import call_factory
 from shardparity.catalog.tiny import tiny_config
 from shardparity.catalog.weights import enliven
-from shardparity.core.errors import UnavailableError
+from shardparity.core.errors import UnavailableError, some_of
 from shardparity.core.seeds import derive_seed
 from shardparity.core.spec import ModelSpec, Source
 
@@ -34,7 +34,7 @@ def build(spec: ModelSpec, seed: int = 0, attention: str | None = None) -> Built
             built = Built(*call_factory(spec.location))
         elif spec.is_checkpoint:
             model, missing = load_checkpoint(spec, attention)
-            note = f"{len(missing)} weights are not in the checkpoint and are seeded instead: {', '.join(missing[:3])}"
+            note = f"seeded, since the checkpoint lacks them: {some_of(missing)}"
             built = Built(model, notes=[note] if missing else [])
         else:
             # Only eager attention returns its weights, which are part of the whole output.

@@ -57,16 +57,16 @@ def _judge(standard: Standard, name: str, tensor: torch.Tensor, rank: int, found
         message += f"; first {_at(position, tensor, plain)}"
         found.failed.append(Finding(value=name, rank=rank, message=message, position=position))
         return
-    if reading := standard.read(tensor):
-        position = _unravel(reading.position, tensor)
+    if gap := standard.gap(tensor):
+        position = _unravel(gap.position, tensor)
         against = "the tolerance" if isinstance(standard, AllClose) else "the noise"
         message = (
-            f"{reading.measure} {reading.error:.3g} is {reading.ratio:.3g} times {against} {reading.noise:.3g} "
+            f"{gap.measure} {gap.error:.3g} is {gap.ratio:.3g} times {against} {gap.noise:.3g} "
             f"(limit {standard.limit:g}); worst {_at(position, tensor, plain)}"
         )
-        numbers = {"ratio": reading.ratio, "error": reading.error, "noise": reading.noise}
+        numbers = {"ratio": gap.ratio, "error": gap.error, "noise": gap.noise}
         finding = Finding(value=name, rank=rank, message=message, position=position, **numbers)
-        if not reading.ratio <= standard.limit:
+        if not gap.ratio <= standard.limit:
             found.failed.append(finding)
             return
         found.passed.append(finding)

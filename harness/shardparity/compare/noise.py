@@ -1,5 +1,7 @@
 """How far rounding alone moves each value of the unsplit model."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -19,11 +21,9 @@ class Distance:
 
     @classmethod
     def of(cls, difference: torch.Tensor) -> "Distance":
-        peak = float(difference.abs().max()) if difference.numel() else 0.0
-        if peak in (0.0, float("inf")):
-            return cls(peak, peak)
-        # Scaled first, since squares can overflow.
-        return cls(peak * float((difference / peak).square().mean().sqrt()), peak)
+        """`difference` is in float64, where the square of any narrower float fits."""
+        low, high = difference.aminmax()
+        return cls(float(difference.norm()) / math.sqrt(difference.numel()), float(torch.maximum(-low, high)))
 
 
 @torch.no_grad()
@@ -36,9 +36,9 @@ def nudge(model: nn.Module, seed: int) -> None:
             weight.copy_(torch.nextafter(weight, torch.where(up, weight * 2, torch.zeros_like(weight))))
 
 
-def noise_of(exact: torch.Tensor, runs: list[torch.Tensor], dtype: torch.dtype) -> Distance:
+def noise_of(exact: torch.Tensor, runs: Iterable[torch.Tensor], dtype: torch.dtype) -> Distance:
     """The farthest that any run strays from `exact`, and never less than one ulp."""
     floor = Distance.of(exact * torch.finfo(dtype).eps)
-    distances = [floor, *(Distance.of(run.double() - exact) for run in runs)]
+    distances = [floor, *(Distance.of(run - exact) for run in runs)]
     least = torch.finfo(dtype).tiny
     return Distance(max(least, *(each.rms for each in distances)), max(least, *(each.peak for each in distances)))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -13,8 +14,8 @@ LIMITS = {torch.float32: 10.0, torch.bfloat16: 3.0, torch.float16: 3.0}
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One region of one value, measured. `ratio` is `error` over `noise`."""
+class Gap:
+    """How far one region of a value is from its target."""
 
     error: float
     noise: float
@@ -29,80 +30,78 @@ class Reading:
         return self.error / self.noise
 
 
+class Region:
+    """Elements of a flattened value that are judged together."""
+
+    def __init__(self, members: torch.Tensor) -> None:
+        self._indices = None if members.all() else members.nonzero().view(-1)
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        flat = tensor.reshape(-1)
+        return (flat if self._indices is None else flat.index_select(0, self._indices)).double()
+
+    def position(self, member: torch.Tensor) -> int:
+        return int(member if self._indices is None else self._indices[member])
+
+
 class Standard(ABC):
-    """The value is cut into regions that are judged apart, so that neither hides in the other's noise."""
+    """A value is cut into regions, so that ordinary elements cannot hide in the noise of masks or padding."""
 
     limit: float
 
     def __init__(self, name: str, plain: Measured, target: torch.Tensor) -> None:
-        self.plain = plain.tensor
-        self.target = target.reshape(-1)
-        own = self.plain.reshape(-1)
+        own = self.plain = plain.tensor
         if own.isnan().any():
             raise UnavailableError(f"the unsplit model's {name} holds NaN")
-        padded = torch.zeros_like(own, dtype=torch.bool)
-        if plain.padded is not None:
-            padded = plain.padded.expand(self.plain.shape).reshape(-1)
+        padded = torch.tensor(False) if plain.padded is None else plain.padded
         # A fill that depends on the dtype is another number in float64, so the plain run sets the mark.
         filled = own.abs() >= torch.finfo(own.dtype).max / 4
-        self.target = torch.where(filled, own.to(self.target.dtype), self.target)
-        self.finite = own.isfinite()
+        self._target = torch.where(filled, own.to(target.dtype), target) if filled.any() else target
         large = own.abs() > MASK_MAGNITUDE
-        judged = (~large, large & ~filled, filled & self.finite)
-        self._regions = [region & ~padded for region in judged if (region & ~padded).any()]
-        self._padding = padded & ~large if (padded & ~large).any() else None
+        judged = (~large, large & ~filled, filled & own.isfinite())
+        self._regions = [region for members in judged if (region := _region(members & ~padded))]
+        self._padding = _region(padded & ~large)
 
-    def read(self, tensor: torch.Tensor) -> Reading | None:
-        """The worst region that counts, or None if there is none."""
-        readings = [self._read(tensor.reshape(-1), index) for index in range(len(self._regions))]
-        return max(readings, key=lambda reading: reading.ratio, default=None)
+    def gap(self, tensor: torch.Tensor) -> Gap | None:
+        """In the worst region that counts, or None if there is none."""
+        return max((self._gap(tensor, region) for region in self._regions), key=lambda gap: gap.ratio, default=None)
 
     def differs_in_padding(self, tensor: torch.Tensor) -> bool:
-        return self._padding is not None and self._read(tensor.reshape(-1), -1).ratio > self.limit
+        return self._padding is not None and self._gap(tensor, self._padding).ratio > self.limit
 
-    @property
+    @cached_property
     def is_blind(self) -> bool:
         """Whether zeros would pass in place of the ordinary elements."""
-        return not self._regions or self._read(torch.zeros_like(self.plain).reshape(-1), 0).ratio <= self.limit
-
-    @property
-    def _every_region(self) -> list[torch.Tensor]:
-        return self._regions + ([] if self._padding is None else [self._padding])
-
-    def _difference(self, flat: torch.Tensor, index: int) -> torch.Tensor:
-        region = self._every_region[index]
-        return (flat[region].double() - self.target[region].double()).abs()
-
-    def _position(self, index: int, within_region: torch.Tensor) -> int:
-        return int(self._every_region[index].nonzero()[within_region])
+        return not self._regions or self._gap(torch.zeros_like(self.plain), self._regions[0]).ratio <= self.limit
 
     @abstractmethod
-    def _read(self, flat: torch.Tensor, index: int) -> Reading: ...
+    def _gap(self, tensor: torch.Tensor, region: Region) -> Gap: ...
 
 
 class Calibrated(Standard):
     def __init__(
         self, name: str, plain: Measured, exact: torch.Tensor, nudged: list[torch.Tensor], dtype: torch.dtype
     ) -> None:
-        super().__init__(name, plain, exact.double())
+        super().__init__(name, plain, exact)
         self.limit = LIMITS[dtype]
-        runs = [run.reshape(-1) for run in (self.plain, *nudged)]
-        if not all(run[self.finite].isfinite().all() for run in (self.target, *runs)):
-            raise UnavailableError(f"the unsplit model's {name} overflows when its weights move by one ulp")
-        self._noise = [
-            noise_of(self.target[region], [run[region] for run in runs], dtype) for region in self._every_region
-        ]
+        if not all((run.isfinite() | self.plain.isinf()).all() for run in (self._target, *nudged)):
+            raise UnavailableError(f"the unsplit model's {name} is not finite in float64 or with nudged weights")
+        self._noise = {
+            region: noise_of(region.of(self._target), (region.of(run) for run in (self.plain, *nudged)), dtype)
+            for region in (*self._regions, self._padding)
+            if region
+        }
 
-    def _read(self, flat: torch.Tensor, index: int) -> Reading:
-        difference = self._difference(flat, index)
-        error, noise = Distance.of(difference), self._noise[index]
-        position = self._position(index, difference.argmax())
+    def _gap(self, tensor: torch.Tensor, region: Region) -> Gap:
+        difference = (region.of(tensor) - region.of(self._target)).abs_()
+        error, noise = Distance.of(difference), self._noise[region]
+        position = region.position(difference.argmax())
         # The mean dilutes one wrong token, so the largest element is judged as well.
-        readings = (
-            Reading(error.rms, noise.rms, "RMS error", position),
-            Reading(error.peak, noise.peak, "largest error", position),
+        gaps = (
+            Gap(error.rms, noise.rms, "RMS error", position),
+            Gap(error.peak, noise.peak, "largest error", position),
         )
-        return max(readings, key=lambda reading: reading.ratio)
+        return max(gaps, key=lambda gap: gap.ratio)
 
 
 class AllClose(Standard):
@@ -114,8 +113,12 @@ class AllClose(Standard):
         super().__init__(name, plain, plain.tensor)
         self._atol, self._rtol = atol, rtol
 
-    def _read(self, flat: torch.Tensor, index: int) -> Reading:
-        difference = self._difference(flat, index)
-        allowed = self._atol + self._rtol * self.target[self._every_region[index]].double().abs()
+    def _gap(self, tensor: torch.Tensor, region: Region) -> Gap:
+        target = region.of(self._target)
+        difference, allowed = (region.of(tensor) - target).abs(), self._atol + self._rtol * target.abs()
         worst = (difference / allowed).nan_to_num(nan=0.0).argmax()
-        return Reading(float(difference[worst]), float(allowed[worst]), "error", self._position(index, worst))
+        return Gap(float(difference[worst]), float(allowed[worst]), "error", region.position(worst))
+
+
+def _region(members: torch.Tensor) -> Region | None:
+    return Region(members.reshape(-1)) if members.any() else None

@@ -3,6 +3,7 @@
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.differences import compare
 from shardparity.compare.observation import Observation
+from shardparity.core.errors import some_of
 from shardparity.core.results import Finding, Outcome, Verdict
 
 MAX_FINDINGS = 20
@@ -17,7 +18,7 @@ def judge(baseline: Baseline, observations: list[Observation], doubt: str | None
 
     notes = []
     if padded := list(dict.fromkeys(name for rank in ranks for name in rank.in_padding)):
-        notes.append(f"differences at padded positions only, which do not count: {_some(padded)}")
+        notes.append(f"differences at padded positions only, which do not count: {some_of(padded)}")
 
     if failed:
         # The main output first, since that is what users know the model by.
@@ -56,9 +57,5 @@ def _blindness(baseline: Baseline, blind: list[str], answered: bool) -> str | No
     if main in blind:
         return f"the main output, {main}, is blind: zeros in its place would pass"
     if len(blind) * 2 > len(baseline.standards):
-        return f"{len(blind)} of {len(baseline.standards)} values are blind, so zeros would pass: {_some(blind)}"
+        return f"{len(blind)} of {len(baseline.standards)} values are blind, so zeros would pass: {some_of(blind)}"
     return None
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

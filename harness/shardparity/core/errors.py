@@ -33,6 +33,10 @@ def way_out(word: str, choices: Iterable[str]) -> str:
     return f"did you mean '{match}'?" if match else f"use one of: {', '.join(choices)}"
 
 
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
     text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
     return text if len(text) <= limit else text[: limit - 3] + "..."

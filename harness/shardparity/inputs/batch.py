@@ -15,6 +15,8 @@ from shardparity.core.spec import Task
 
 # Neither two, three nor four micro-batches divide it.
 ROWS = 5
+# Real weights cost far more a row. These are the fewest that are full, padded right and padded left.
+CHECKPOINT_ROWS = 3
 IGNORED = -100
 Arguments = dict[str, Any]
 

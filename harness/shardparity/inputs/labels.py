@@ -18,7 +18,9 @@ def make_labels(request: Request, inputs: Arguments, targets: torch.Tensor | Non
         case Task.CTC:
             return {"labels": _spelled(request)}
         case Task.CAUSAL_LM:
-            return {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, IGNORED)}
+            # A row's first token after left padding would be predicted from a padded position.
+            real = inputs["attention_mask"].bool()
+            return {"labels": inputs["input_ids"].masked_fill(~(real & real.roll(1, dims=1)), IGNORED)}
         case Task.MASKED_LM | Task.PRETRAINING:
             return _pretraining(request, inputs)
         case Task.TOKEN_CLASSIFICATION:

@@ -7,13 +7,13 @@ from shardparity.core.errors import UnavailableError
 from shardparity.core.samples import Samples
 from shardparity.core.spec import ModelSpec, Task
 from shardparity.inputs import audio, image, regions, text
-from shardparity.inputs.batch import IGNORED, Arguments, Batch, Request
+from shardparity.inputs.batch import CHECKPOINT_ROWS, IGNORED, ROWS, Arguments, Batch, Request
 from shardparity.inputs.labels import make_labels
 from shardparity.inputs.processors import Processors
 
 
 def make_batch(model: nn.Module, spec: ModelSpec, seed: int = 0, samples: Samples | None = None) -> Batch:
-    request = Request(model, spec.task, seed)
+    request = Request(model, spec.task, seed, CHECKPOINT_ROWS if spec.is_checkpoint else ROWS)
     processors = Processors(request, spec.location, samples or Samples()) if spec.is_checkpoint else None
     return _assemble(request, processors)
 

@@ -108,8 +108,9 @@ class Processors:
 
     @staticmethod
     def _padded(rows: list[list[int]], value: int, left: bool = False) -> torch.Tensor:
-        """Pads on the right, or with `left` on alternating sides."""
+        """Pads on the right, or with `left` every second short row on the left."""
         padded = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, value)
-        for index in range(0, len(rows), 2) if left else ():
+        short = [index for index, row in enumerate(rows) if len(row) < padded.shape[1]]
+        for index in short[1::2] if left else ():
             padded[index] = padded[index].roll(padded.shape[1] - len(rows[index]), dims=0)
         return padded

@@ -100,7 +100,7 @@ class Pool:
         return memory - self._first_memory < MAX_GROWTH_BYTES
 
     def run(self, job: str, *arguments: Any, timeout: float) -> list[Any]:
-        """`job` is `module:function` within the package. Returns each worker's answer."""
+        """`job` is `module:function`, with a leading dot for our own modules. Returns each worker's answer."""
         try:
             return self._run(pickle.dumps((job, arguments)), timeout)
         except BaseException:

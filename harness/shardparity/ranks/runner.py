@@ -61,11 +61,11 @@ class Runner:
     def _decide(self, case: Case) -> Verdict:
         if reason := self._declined(case):
             return Verdict(outcome=Outcome.UNSUPPORTED, message=reason)
-        briefing = self.ask("ranks.jobs.reference:control", case)
+        briefing = self.ask(".ranks.jobs.reference:control", case)
         with self._ranks_for(case) as ranks:
-            ranks.run("ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)
-            answers = ranks.run("ranks.jobs.twin:observe", case, timeout=self._settings.timeout)
-        verdict: Verdict = self.ask("ranks.jobs.reference:verdict", case, answers)
+            ranks.run(".ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)
+            answers = ranks.run(".ranks.jobs.twin:observe", case, timeout=self._settings.timeout)
+        verdict: Verdict = self.ask(".ranks.jobs.reference:verdict", case, answers)
         return verdict
 
     def _declined(self, case: Case) -> str | None:
@@ -74,12 +74,12 @@ class Runner:
             return f"{case.check} needs {lacking[case.check]}(), which {self._settings.parallelizer} lacks"
         if not may_decline:
             return None
-        reason: str | None = self._ask_parallelizer("ranks.jobs.reference:declined", case)
+        reason: str | None = self._ask_parallelizer(".ranks.jobs.reference:declined", case)
         return reason
 
     @cached_property
     def _abilities(self) -> tuple[dict[str, str], bool]:
-        answer: tuple[dict[str, str], bool] = self._ask_parallelizer("ranks.jobs.setup:abilities", self._settings)
+        answer: tuple[dict[str, str], bool] = self._ask_parallelizer(".ranks.jobs.setup:abilities", self._settings)
         return answer
 
     def _ask_parallelizer(self, job: str, argument: Any) -> Any:
@@ -96,7 +96,7 @@ class Runner:
                 self._ranks.close()
             self._ranks = Pool([f"rank {rank}" for rank in range(size)])
             folder, device = str(self._ranks.folder), self._settings.device
-            self._ranks.run("ranks.jobs.twin:connect", folder, size, device, timeout=self._setup_seconds)
+            self._ranks.run(".ranks.jobs.twin:connect", folder, size, device, timeout=self._setup_seconds)
         try:
             yield self._ranks
         finally:

@@ -53,7 +53,7 @@ def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str
 def _answer(job: str, arguments: tuple[Any, ...]) -> bytes:
     try:
         module, _, function = job.partition(":")
-        return pickle.dumps(getattr(import_module(f"shardparity.{module}"), function)(*arguments))
+        return pickle.dumps(getattr(import_module(module, "shardparity"), function)(*arguments))
     except BaseException as error:
         own = error if isinstance(error, UsageError | UnavailableError) else None
         return pickle.dumps(Raised(one_line(error), traceback.format_exc(), time.time(), own))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from shardparity.core.errors import some_of
 from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
 from shardparity.reporting.text import explanation, harmless, headline, model_label, plan_label, tally
@@ -24,7 +24,8 @@ def colour(outcome: Outcome) -> str:
 
 def print_summary(console: Console, run: Run, explain_failures: bool = True) -> None:
     results = run.results
-    console.print(Padding(_table(results), (1, 0, 0, 0), expand=False))
+    console.print()
+    console.print(_table(results))
     if any(result.ratio is not None for result in results):
         console.print("A figure is the worst ratio of error to noise (or to the allclose tolerance).", style="dim")
     _print_remarks(console, results)
@@ -84,9 +85,7 @@ def _print_remarks(console: Console, results: Sequence[Result]) -> None:
     for result in (result for result in results if result.expected):
         lines = [f"{result.outcome}: {result.message}"] if result.outcome.is_skip else []
         lines += [f"note: {note}" for note in result.notes]
-        lines += (
-            [f"note: blind values, which zeros would pass for: {', '.join(result.blind[:3])}"] if result.blind else []
-        )
+        lines += [f"note: blind values, which zeros would pass for: {some_of(result.blind)}"] if result.blind else []
         for line in lines:
             remarks[line][result.model] = None
     ordered = sorted(remarks.items(), key=lambda remark: remark[0].startswith("note"))

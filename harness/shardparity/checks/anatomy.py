@@ -28,11 +28,14 @@ class Anatomy:
     """Describes later models by the attributes that the first one had: sizes, padding_idx and the like."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._class = type(model)
+        self._class, self._frame = type(model), _frame(model)
         self._attributes = {
             name: [key for key, value in vars(module).items() if _is_setting(key, value)]
             for name, module in model.named_modules(remove_duplicate=False)
         }
+
+    def has_same_frame(self, model: nn.Module) -> bool:
+        return _frame(model) == self._frame
 
     def describe(self, model: nn.Module, seen: Observation, stage: str, settings: bool = True) -> None:
         """`settings` are the config and the modules' attributes, which a forward pass may itself change."""
@@ -56,6 +59,10 @@ class Anatomy:
         for path, module in model.named_modules(remove_duplicate=False):
             for key in self._attributes.get(path, ()):
                 yield f"{path}.{key}".lstrip("."), repr(getattr(module, key, "absent"))
+
+
+def _frame(model: nn.Module) -> list[tuple[Any, ...]]:
+    return [(name, type(weight), weight.shape, weight.device) for name, weight in model.named_parameters()]
 
 
 def _is_setting(key: str, value: Any) -> bool:

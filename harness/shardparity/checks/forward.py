@@ -1,6 +1,7 @@
 """The split model's whole output, on every rank, is the unsplit model's."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from shardparity import compat
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Measured, Observation, flatten, main_value
 from shardparity.compare.padding import padded_positions
+from shardparity.core.errors import ParityWarning
 from shardparity.core.spec import Task
 from shardparity.inputs.batch import Arguments
 
@@ -35,8 +37,10 @@ def observe(subject: Subject) -> Observation:
 
     output = run("", dict.fromkeys(caching, False) | subject.fresh_batch().labelled)
     seen.main = main_value(seen.values)
-    if not subject.answers_everywhere(output):
-        seen.absent = output is None and subject.may_be_silent()
+    seen.absent = output is None and subject.may_be_silent()
+    if subject.on_any_rank(seen.absent):
+        note = "the pipeline answers on its last stage alone, so hidden states and caches were not asked for"
+        warnings.warn(note, ParityWarning, stacklevel=1)
         seen.waived = ("states", "next_step")
     elif extras:
         inputs = subject.fresh_batch().inputs

@@ -37,6 +37,10 @@ def observe(subject: Subject) -> Observation:
     seen.add_exact("joined: output", output)
     seen.main = main_value(dict(flatten(output, "joined: output")))
 
+    if subject.on_any_rank(not anatomy.has_same_frame(model)):
+        # Splitting it again would raise, and bury what has been found. The values left out fail the check.
+        return seen
+
     # The second trip is made in training mode, to show a join that settles on either mode.
     twin = subject.split(model.train())
     second = _fingerprint(run(twin.eval()))

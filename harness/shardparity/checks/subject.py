@@ -1,6 +1,5 @@
 """What a check is handed: a model that it can split, call and join without knowing how."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -11,7 +10,7 @@ from torch import nn
 
 from shardparity.compare.evidence import Holding, holding_of
 from shardparity.compare.precision import comparable
-from shardparity.core.errors import ParityWarning, one_line
+from shardparity.core.errors import one_line
 from shardparity.core.seeds import derive_seed
 from shardparity.core.settings import Settings
 from shardparity.core.spec import Task
@@ -42,11 +41,12 @@ class Subject:
         model: nn.Module = twin
         return model
 
-    def answers_everywhere(self, output: Any) -> bool:
-        """Collective. False for a pipeline that returns its output on the last stage alone."""
-        return True
+    def on_any_rank(self, condition: bool) -> bool:
+        """Collective, so that all ranks go on alike."""
+        return condition
 
     def may_be_silent(self) -> bool:
+        """Whether this rank is an early stage of a third party's pipeline, which may return None."""
         return False
 
     def fresh_batch(self) -> Batch:
@@ -86,15 +86,10 @@ class Twin(Subject):
     def join(self, twin: Any) -> nn.Module:
         return _module(self.parallelizer.deparallelize(twin, self.context), "deparallelize")
 
-    def answers_everywhere(self, output: Any) -> bool:
-        if self.context.plan.pp == 1 or self.settings.parallelizer == "builtin":
-            return True
-        silent = [False] * dist.get_world_size()
-        dist.all_gather_object(silent, output is None and self.may_be_silent())
-        if any(silent):
-            note = "the pipeline answers on its last stage alone, so hidden states and caches were not asked for"
-            warnings.warn(note, ParityWarning, stacklevel=1)
-        return not any(silent)
+    def on_any_rank(self, condition: bool) -> bool:
+        conditions = [False] * dist.get_world_size()
+        dist.all_gather_object(conditions, condition)
+        return any(conditions)
 
     def may_be_silent(self) -> bool:
         stages = self.context.plan.pp

@@ -11,6 +11,7 @@ import yaml
 from shardparity.core.errors import UsageError
 from shardparity.core.files import decode_text, read_bytes
 from shardparity.core.plan import AXES, Plan
+from shardparity.core.section import FLAGS
 from shardparity.core.settings import Settings
 
 OWN_FILES = ("shardparity.toml", "shardparity.yaml", "shardparity.yml")
@@ -34,11 +35,11 @@ def _overlay(settings: Settings, flags: dict[str, Any]) -> Settings:
     options = settings.options | _assignments(flags.pop("option", []), "--option", "microbatches=4")
     # Degrees on the command line are the whole mesh, so that `--tp 2` means the same in every folder.
     replaced = {*AXES, "axes"} if plan.keys() & {*AXES, "axes"} else set()
-    if replaced and plan.get("pp") != settings.plan.pp:
+    if replaced and settings.plan.degrees and str(plan.get("pp")) != str(settings.plan.pp):
         replaced.add("layers_per_stage")
     plan = settings.plan.model_dump(exclude_unset=True, exclude=replaced) | plan
 
-    parsed = Settings.parse(flags | {"plan": Plan.parse(plan, "flags"), "options": options}, "flags")
+    parsed = Settings.parse(flags | {"plan": Plan.parse(plan, FLAGS), "options": options}, FLAGS)
     changes = {name: getattr(parsed, name) for name in parsed.model_fields_set}
     if "profile" in flags and "models" not in flags:
         changes["models"] = ()

@@ -16,13 +16,16 @@ def _listed(value: Any) -> Any:
 
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {str(value).lower()}")
+        raise ValueError(f"expected a number, not {str(value).lower()}; correct the value")
     return value
 
 
 def folded(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
+
+FLAGS = "the command line"
+"""The source of values whose keys are to be named as flags."""
 
 CommaSeparated = BeforeValidator(_listed)
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
@@ -54,7 +57,11 @@ class Section(BaseModel):
         try:
             return cls.model_validate(values, context=context)
         except ValidationError as error:
-            raise UsageError(f"{source}: {_explain(error)}") from None
+            path, message = _explain(error)
+            place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+            if source == FLAGS:
+                place, source = f"--{path[0]}".replace("_", "-") if path else "", ""
+            raise UsageError(": ".join(filter(None, [source, place, message]))) from None
 
 
 def tidy_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
@@ -68,15 +75,14 @@ def tidy_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
     return tidy
 
 
-def _explain(error: ValidationError) -> str:
+def _explain(error: ValidationError) -> tuple[tuple[int | str, ...], str]:
     first = error.errors()[0]
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
     if first["type"] == "value_error":
         message = first["msg"].removeprefix("Value error, ")
     elif first["type"] == "missing":
         message = "this key is required; add it"
     else:
         wanted = {"model_type": "a table of keys", "tuple_type": "a list"}.get(first["type"])
-        rule = f"expected {wanted}" if wanted else first["msg"].replace("Input should", "should")
-        message = f"{rule}, not {first['input']!r:.60}"
-    return f"{place}: {message}" if place else message
+        rule = f"expected {wanted}" if wanted else first["msg"].replace("Input should", "should").split(",")[0]
+        message = f"{rule}, not {first['input']!r:.60}; correct the value"
+    return first["loc"], message

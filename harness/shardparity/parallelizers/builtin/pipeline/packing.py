@@ -2,48 +2,56 @@
 
 import io
 import pickle
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 
-def pack(tree: Any, known: Mapping[int, Hashable] | None = None) -> tuple[bytes, list[torch.Tensor]]:
+def pack(tree: Any, known: Mapping[int, str] | None = None) -> tuple[bytes, list[torch.Tensor]]:
     """`known` maps the id of each object that the other side has too, to the key that it has there."""
-    tensors: list[torch.Tensor] = []
-    places: dict[int, int] = {}
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, item: Any) -> Any:
-            if known and id(item) in known:
-                return "known", known[id(item)]
-            if isinstance(item, torch.Tensor):
-                if id(item) not in places:
-                    places[id(item)] = len(tensors)
-                    tensors.append(item)
-                return "tensor", places[id(item)]
-            if isinstance(item, torch.device) and item.type != "cpu":
-                return "device", None
-            return None
-
     file = io.BytesIO()
-    Packer(file).dump(tree)
-    return file.getvalue(), tensors
+    packer = _Packer(file, known or {})
+    packer.dump(tree)
+    return file.getvalue(), packer.tensors
 
 
 def unpack(
-    description: bytes,
-    tensors: Sequence[torch.Tensor],
-    device: torch.device,
-    known: Mapping[Any, Any] | None = None,
+    description: bytes, tensors: Sequence[torch.Tensor], device: torch.device, known: Mapping[str, Any] | None = None
 ) -> Any:
     """Only ever given what a rank of the same job packed."""
+    return _Unpacker(description, tensors, device, known or {}).load()
 
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, reference: Any) -> Any:
-            kind, key = reference
-            if kind == "known":
-                return (known or {})[key]
-            return tensors[key] if kind == "tensor" else device
 
-    return Unpacker(io.BytesIO(description)).load()
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, known: Mapping[int, str]) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self._known = known
+        self._places: dict[int, int] = {}
+
+    def persistent_id(self, item: Any) -> Any:
+        if id(item) in self._known:
+            return "known", self._known[id(item)]
+        if isinstance(item, torch.Tensor):
+            if id(item) not in self._places:
+                self._places[id(item)] = len(self.tensors)
+                self.tensors.append(item)
+            return "tensor", self._places[id(item)]
+        if isinstance(item, torch.device) and item.type != "cpu":
+            return "device", None
+        return None
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(
+        self, description: bytes, tensors: Sequence[torch.Tensor], device: torch.device, known: Mapping[str, Any]
+    ) -> None:
+        super().__init__(io.BytesIO(description))
+        self._tensors, self._device, self._known = tensors, device, known
+
+    def persistent_load(self, reference: Any) -> Any:
+        kind, key = reference
+        if kind == "known":
+            return self._known[key]
+        return self._tensors[key] if kind == "tensor" else self._device

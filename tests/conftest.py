@@ -1,0 +1,96 @@
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from shardparity import cli
+from shardparity.ranks.pool import Pool
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+    document: dict | None
+
+    @property
+    def results(self):
+        return self.document["results"]
+
+    @property
+    def result(self):
+        (only,) = self.results
+        return only
+
+    @property
+    def outcomes(self):
+        return [result["outcome"] for result in self.results]
+
+
+@pytest.fixture
+def project_root():
+    return ROOT
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder, with no config to find."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SHARDPARITY_CACHE", str(tmp_path / "cache"))
+    return tmp_path
+
+
+@pytest.fixture
+def shardparity(folder, monkeypatch, capsys):
+    """The command, run in this process so that every test shares one fork server. Its ranks are real."""
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+
+    def run(*words):
+        out = folder / "run.json"
+        out.unlink(missing_ok=True)
+        words = [str(word) for word in words]
+        own_out = ["--out", str(out)] if words[0] in ("check", "run") and "--out" not in words else []
+        monkeypatch.setattr(sys, "argv", ["shardparity", *words, *own_out])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        printed = capsys.readouterr()
+        document = json.loads(out.read_text()) if out.exists() else None
+        return Finished(stopped.value.code, printed.out, printed.err, document)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """Runs a function of tests/subjects on warm ranks, and returns each rank's answer."""
+    pools = {}
+
+    def run(size, function, *arguments):
+        if not (size in pools and pools[size].size):
+            pools[size] = Pool([f"rank {rank}" for rank in range(size)])
+            pools[size].run(".ranks.jobs.twin:connect", str(pools[size].folder), size, "cpu", timeout=300)
+        return pools[size].run(f"{function.__module__}:{function.__name__}", *arguments, timeout=120)
+
+    yield run
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture
+def save_tiny(folder):
+    """Saves a tiny model as a real checkpoint, with no tokenizer."""
+
+    def save(class_name, name="checkpoint"):
+        from shardparity.catalog.build import build
+        from shardparity.catalog.classes import find_class
+
+        build(find_class(class_name)).model.save_pretrained(folder / name)
+        return folder / name
+
+    return save

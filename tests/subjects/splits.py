@@ -1,0 +1,206 @@
+"""Parallelizers written as a user would write them: right ones, and ones with a fault each."""
+
+import os
+import signal
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+
+class RowSplit(nn.Module):
+    def __init__(self, linear, mesh, biases=1, wire=None):
+        super().__init__()
+        self.rank, self.size, self.group = mesh.get_local_rank(), mesh.size(), mesh.get_group()
+        self.weight = nn.Parameter(linear.weight.detach().chunk(self.size, dim=1)[self.rank].clone())
+        self.bias, self.biases, self.wire = linear.bias, biases, wire
+
+    def forward(self, states):
+        part = F.linear(states.chunk(self.size, dim=-1)[self.rank], self.weight).to(self.wire or states.dtype)
+        dist.all_reduce(part, group=self.group)
+        return part.to(states.dtype) + self.biases * self.bias
+
+
+def rows(model, mesh, **fault):
+    for layer in model.base_model.encoder.layer:
+        layer.output.dense = RowSplit(layer.output.dense, mesh, **fault)
+    return model
+
+
+def dtensor_mlp(model, mesh):
+    for layer in model.base_model.encoder.layer:
+        parallelize_module(layer, mesh, {"intermediate.dense": ColwiseParallel(), "output.dense": RowwiseParallel()})
+    return model
+
+
+def nothing(model, mesh):
+    return model
+
+
+def nothing_but_a_collective(model, mesh):
+    model.register_forward_pre_hook(lambda *_: dist.barrier())
+    return model
+
+
+def same_weight_dropped_everywhere(model, mesh):
+    model.base_model.encoder.layer[0].attention.self.key.bias = None
+    return model
+
+
+def weights_out_of_sight(model, mesh):
+    shell = nn.Module()
+    shell.forward = lambda **inputs: model(**inputs)
+    return shell
+
+
+def bias_twice(model, mesh):
+    return rows(model, mesh, biases=2)
+
+
+def half_precision_reduce(model, mesh):
+    return rows(model, mesh, wire=torch.float16)
+
+
+def _without(name):
+    def split(model, mesh):
+        def drop(_, args, kwargs):
+            return args, {key: value for key, value in kwargs.items() if key != name}
+
+        model.register_forward_pre_hook(drop, with_kwargs=True)
+        return rows(model, mesh)
+
+    return split
+
+
+mask_dropped = _without("attention_mask")
+token_types_dropped = _without("token_type_ids")
+labels_dropped = _without("labels")
+attentions_dropped = _without("output_attentions")
+
+
+def vocabulary_edge_lost(model, mesh):
+    edge = model.config.vocab_size // 2
+    model.get_input_embeddings().register_forward_hook(lambda _, args, out: out * (args[0] != edge)[..., None])
+    return rows(model, mesh)
+
+
+def _editing_output(edit):
+    def split(model, mesh):
+        def hook(_, args, kwargs, output):
+            return edit(output, kwargs, mesh.get_local_rank())
+
+        model.register_forward_hook(hook, with_kwargs=True)
+        return rows(model, mesh)
+
+    return split
+
+
+@_editing_output
+def one_element_on_rank_one(output, inputs, rank):
+    output.logits[1, 2, 7] += 1e-3 * rank
+
+
+@_editing_output
+def nan_in_padding(output, inputs, rank):
+    output.logits[inputs["attention_mask"] == 0] = torch.nan
+
+
+@_editing_output
+def zeros_in_padding(output, inputs, rank):
+    output.logits[inputs["attention_mask"] == 0] = 0
+
+
+@_editing_output
+def last_row_lost(output, inputs, rank):
+    output.logits = output.logits[:-1]
+
+
+@_editing_output
+def widened(output, inputs, rank):
+    output.logits = output.logits.double()
+
+
+@_editing_output
+def bare_tuple(output, inputs, rank):
+    return output.to_tuple()
+
+
+@_editing_output
+def stale_cache(output, inputs, rank):
+    for name in ("cache", "past_key_values"):
+        if name in output:
+            output[name].layers[2].values.mul_(1.01)
+
+
+def _on_rank_one(act):
+    def split(model, mesh):
+        if mesh.get_local_rank() == 1:
+            model.register_forward_pre_hook(lambda *_: act())
+        return rows(model, mesh)
+
+    return split
+
+
+@_on_rank_one
+def raising():
+    raise NotImplementedError("no kernel for [bold]this[/bold] \x1b[2J")
+
+
+@_on_rank_one
+def crashing():
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+@_on_rank_one
+def exiting():
+    os._exit(0)
+
+
+@_on_rank_one
+def hanging():
+    time.sleep(600)
+
+
+def forgetting_to_return(model, mesh):
+    rows(model, mesh)
+
+
+def patching_torch(model, mesh):
+    """Wrong if its ranks were ever used before, or if the reference ran where it did."""
+    if hasattr(F, "patched_by_a_parallelizer"):
+        return bias_twice(model, mesh)
+    F.patched_by_a_parallelizer = True
+    return rows(model, mesh)
+
+
+class _Stage(nn.Module):
+    """A two-stage pipeline that answers on its last stage alone."""
+
+    def __init__(self, model, mesh, scale):
+        super().__init__()
+        self.model, self.first = model, mesh.get_local_rank("pp") == 0
+        encoder = model.base_model.encoder
+        encoder.layer = encoder.layer[:2] if self.first else encoder.layer[2:]
+        if self.first:
+            encoder.layer[-1].register_forward_hook(lambda _, args, states: dist.send(states * scale, 1))
+        else:
+            model.base_model.embeddings.register_forward_hook(lambda _, args, states: (dist.recv(states, 0), states)[1])
+
+    def forward(self, **inputs):
+        output = self.model(**inputs)
+        return None if self.first else output
+
+
+def last_stage_answers(model, mesh, scale=1.0):
+    return _Stage(model, mesh, scale)
+
+
+class Declining:
+    def declines(self, model, plan):
+        return "only even vocabularies" if model.config.vocab_size % 2 else None
+
+    def parallelize(self, model, context):
+        raise AssertionError("a declined model must never get here")

@@ -1,0 +1,137 @@
+"""Pairs, tiny models, their inputs, and the profiles made of them."""
+
+import pytest
+import torch
+import transformers
+
+from shardparity import PipelinedModel, Plan, UsageError, checks, model_pairs, pipelined_class, register_pipelined
+from shardparity.catalog import classes
+from shardparity.catalog.build import build
+from shardparity.core.settings import Settings
+from shardparity.core.spec import Task
+from shardparity.inputs.make import make_batch
+from shardparity.inputs.text import shard_edges
+from shardparity.matrix import Matrix, representatives
+
+
+def tiny(name, seed=0):
+    return build(classes.find_class(name), seed).model
+
+
+def test_the_core_families_are_enumerated():
+    specs = classes.core_specs()
+    assert len({spec.model_type for spec in specs}) == 51
+    assert len({spec.class_name for spec in specs}) == len(specs) == 227
+
+
+def test_pairs_come_from_the_auto_mappings():
+    pairs = dict(model_pairs(["vit", "llama"]))
+    assert {transformers.ViTModel, transformers.LlamaForCausalLM} <= pairs.keys()
+    assert all(issubclass(twin, plain) and issubclass(twin, PipelinedModel) for plain, twin in pairs.items())
+    with pytest.raises(UsageError, match="did you mean 'llama'"):
+        list(model_pairs(["lama"]))
+
+
+def test_a_registered_class_wins(monkeypatch):
+    monkeypatch.setattr("shardparity.core.importing._registering_modules", {})
+
+    class Plain(torch.nn.Module): ...
+
+    generated = pipelined_class(Plain)
+
+    @register_pipelined(Plain)
+    class Own(PipelinedModel, Plain): ...
+
+    assert pipelined_class(Plain) is Own is not generated
+    with pytest.raises(UsageError, match="from_transformers"):
+        register_pipelined(Plain)(int)
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "Wav2Vec2ForCTC", "BartModel"])
+def test_from_transformers_copies_everything_and_shares_nothing(name):
+    plain = tiny(name)
+    twin = pipelined_class(type(plain)).from_transformers(plain, Plan(pp=2))
+    torch.testing.assert_close(twin.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert dict(twin.named_parameters()).keys() == dict(plain.named_parameters()).keys()
+    storages = [{each.data_ptr() for each in (*model.parameters(), *model.buffers())} for model in (plain, twin)]
+    assert storages[0].isdisjoint(storages[1])
+    assert twin.config is not plain.config
+
+
+def test_a_pipelined_model_saves_as_its_plain_class(tmp_path):
+    twin = pipelined_class(transformers.GPT2Model).from_transformers(tiny("GPT2Model"), {"pp": 2})
+    twin.save_pretrained(tmp_path)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).architectures == ["GPT2Model"]
+    assert isinstance(twin, PipelinedModel)
+
+
+def test_parallelize_without_ranks_says_how_to_get_them():
+    twin = pipelined_class(transformers.GPT2Model).from_transformers(tiny("GPT2Model"), Plan(pp=2))
+    with pytest.raises(UsageError, match="torchrun --nproc-per-node 2"):
+        twin.parallelize()
+
+
+def test_weights_follow_the_seed_alone():
+    first, other = tiny("ViTModel").state_dict(), tiny("ViTModel", seed=1).state_dict()
+    torch.manual_seed(123)
+    torch.testing.assert_close(tiny("ViTModel").state_dict(), first, atol=0, rtol=0)
+    assert not any(torch.equal(first[name], other[name]) for name in first)
+
+
+def test_neutral_config_values_are_moved():
+    assert tiny("BartModel").config.scale_embedding
+    assert tiny("GraniteForCausalLM").config.embedding_multiplier != 1
+    gemma = tiny("Gemma2ForCausalLM").config
+    assert gemma.num_key_value_heads < gemma.num_attention_heads
+    assert (gemma.sliding_window, gemma.final_logit_softcapping, len(set(gemma.layer_types))) == (4, 2.0, 2)
+
+
+@pytest.mark.parametrize("spec", representatives(classes.core_specs(), 1), ids=str)
+def test_no_weight_is_neutral_and_the_labels_give_a_loss(spec):
+    model = build(spec).model
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            assert not (weight == 0).any(), name
+            assert not (weight == 1).all(), name
+    batch = make_batch(model, spec)
+    with torch.no_grad():
+        output = model(**batch.labelled)
+    if batch.labels:
+        assert 0 < abs(output.loss) < torch.inf
+    else:
+        assert spec.task is Task.BASE or "Teacher" in spec.class_name
+
+
+def test_text_is_awkward():
+    spec = classes.find_class("BertForMaskedLM")
+    batch = make_batch(build(spec).model, spec)
+    ids, mask = batch.inputs["input_ids"], batch.inputs["attention_mask"]
+    assert len(ids.unique(dim=0)) == len(mask.sum(1).unique()) == 5
+    assert (mask[:, 0] == 0).any()
+    assert (mask[:, -1] == 0).any()
+    assert batch.inputs["token_type_ids"].unique().tolist() == [0, 1]
+    assert {104, 105, 106, 210} <= set(shard_edges(211)) - {0} <= set(ids[mask == 1].tolist())
+    assert len((batch.labels["labels"] != -100).sum(1).unique()) > 2
+
+
+def profile(**settings):
+    return Matrix(Settings(**settings), lambda job: classes.core_specs(), lacking=()).for_run().cases
+
+
+def test_the_quick_profile_has_every_family_and_task():
+    cases = profile()
+    assert len({case.spec.model_type for case in cases}) == 51
+    assert {case.spec.task for case in cases} == set(Task)
+
+
+def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
+    size = len(profile())
+    monkeypatch.setattr(checks, "NAMES", (*checks.NAMES, "third", "fourth", "fifth"))
+    assert len(profile()) == size
+    assert {case.check for case in profile()} == set(checks.NAMES)
+
+
+def test_the_full_profile_has_every_class_and_each_family_on_four_stages():
+    cases = profile(profile="full")
+    assert len({case.id for case in cases}) == len(cases) == 2 * (227 + 51)
+    assert len({case.spec.model_type for case in cases if case.plan.pp == 4}) == 51

@@ -1,0 +1,122 @@
+"""The run file, pytest, torchrun and signals, each through a process of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+FIELDS = {"id", "model", "model_type", "parallelizer", "plan", "check", "dtype"}
+FIELDS |= {"outcome", "expected", "ratio", "error", "noise", "seconds"}
+
+
+@pytest.fixture
+def python(folder, project_root):
+    def run(*words):
+        environment = os.environ | {"PYTHONPATH": str(project_root / "tests" / "subjects"), "HF_HUB_OFFLINE": "1"}
+        call = [sys.executable, *map(str, words)]
+        return subprocess.run(call, capture_output=True, text=True, timeout=300, env=environment)
+
+    return run
+
+
+@pytest.fixture
+def suites(python, project_root):
+    return lambda *words: python("-m", "pytest", project_root / "suites", "-p", "no:cacheprovider", *words)
+
+
+def test_the_run_file(shardparity):
+    run = shardparity("check", "vit", "--checks", "forward", "--microbatches", 3, "--seed", 7)
+    assert "vit is a model type: 2 classes" in run.out
+    assert (run.document["schema"], run.document["complete"]) == (1, True)
+    assert {"torch", "transformers", "device"} <= run.document["environment"].keys()
+    first = run.results[0]
+    assert first.keys() >= FIELDS
+    assert first["id"] == "tiny:ViTForImageClassification/builtin/pp2+microbatches=3/forward/float32/seed7"
+    assert (first["model_type"], first["plan"], first["expected"]) == ("vit", {"pp": 2}, True)
+
+
+def test_pytest_under_xdist_is_the_same_run_and_writes_junit(suites, shardparity, folder):
+    done = suites("-n", 2, "--parity-models", "convnext", "--parity-out", "p.json", "--junitxml", "junit.xml")
+    assert done.returncode == 0, done.stdout
+    assert "4 pass, 0 skipped" in done.stdout
+
+    def essence(results):
+        return sorted((each["id"], each["outcome"], each["ratio"] or 0) for each in results)
+
+    own = json.loads((folder / "p.json").read_text())["results"]
+    assert essence(own) == essence(shardparity("run", "--models", "convnext").results)
+    listed = {each.get("value") for each in ElementTree.parse(folder / "junit.xml").findall(".//property[@name='id']")}
+    assert listed == {each["id"] for each in own}
+
+
+def test_pytest_fails_on_an_error_and_keeps_its_text_as_text(suites, folder):
+    flags = ("--parity-models", "BertModel", "--parity-parallelizer", "splits:raising", "--parity-tp", 2)
+    done = suites(*flags, "--junitxml", "junit.xml")
+    assert done.returncode == 1
+    (case,) = ElementTree.parse(folder / "junit.xml").findall(".//testcase")
+    assert "no kernel for [bold]this" in case.find("failure").text
+    assert "repeat with: shardparity check BertModel" in case.find("failure").text
+
+
+def test_pytest_does_not_succeed_on_skips_alone(suites):
+    done = suites("--parity-models", "BertModel", "--parity-parallelizer", "splits:Declining")
+    assert (done.returncode, "nothing was proven" in done.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("more", [(), ("-n", 2)], ids=["alone", "xdist"])
+def test_pytest_refuses_a_wrong_call_with_status_2(suites, more):
+    done = suites("--parity-dtype", "float23", *more)
+    assert done.returncode == 2
+    assert "did you mean 'float32'" in done.stdout
+    assert "Traceback" not in done.stdout + done.stderr
+
+
+def test_a_class_registered_in_a_conftest_reaches_the_ranks(python, folder, project_root):
+    (folder / "conftest.py").write_text((project_root / "tests" / "subjects" / "registering.py").read_text())
+    (folder / "test_own.py").write_text((project_root / "suites" / "test_forward.py").read_text())
+    done = python("-m", "pytest", "--parity-models", "BertModel")
+    assert (done.returncode, "1 mismatch" in done.stdout) == (1, True), done.stdout
+
+
+def test_nothing_at_the_top_imports_torch(python):
+    script = "import sys, shardparity.cli, shardparity.plugin, shardparity.pytest_run; print('torch' in sys.modules)"
+    assert python("-c", script).stdout == "False\n"
+
+
+def test_a_script_under_torchrun(python, folder):
+    (folder / "script.py").write_text(
+        "import torch, transformers, shardparity\n"
+        "torch.manual_seed(0)\n"
+        "plain = transformers.GPT2Model(transformers.GPT2Config(n_layer=2, n_embd=24)).eval()\n"
+        "twin = shardparity.pipelined_class(type(plain)).from_transformers(plain, shardparity.Plan(pp=2))\n"
+        "ids = torch.arange(12).view(3, 4)\n"
+        "torch.testing.assert_close(twin.parallelize()(ids.to(twin.device))[0].cpu(), plain(ids)[0])\n"
+        "open(f'rank{torch.distributed.get_rank()}', 'w').close()\n"
+        "torch.distributed.destroy_process_group()\n"
+    )
+    meeting = ("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1")
+    done = python("-m", "torch.distributed.run", *meeting, "--nproc-per-node", 2, "script.py")
+    assert done.returncode == 0, done.stderr
+    assert sorted(path.name for path in folder.glob("rank*")) == ["rank0", "rank1"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_keeps_its_results_and_leaves_no_rank(folder, stop):
+    call = [sys.executable, "-m", "shardparity", "run", "--out", "run.json"]
+    with subprocess.Popen(call, stdout=subprocess.DEVNULL, env=os.environ | {"TMPDIR": str(folder)}) as main:
+        deadline = time.monotonic() + 120
+        while not (folder / "run.json").exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        children = psutil.Process(main.pid).children(recursive=True)
+        main.send_signal(stop)
+    assert main.returncode != 0
+    _, alive = psutil.wait_procs(children, timeout=10)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    document = json.loads((folder / "run.json").read_text())
+    assert (document["complete"], document["results"][0]["outcome"]) == (False, "pass")

@@ -77,6 +77,7 @@ def test_paths_are_relative_to_the_config(folder):
         ("a.toml", 'samples.text = { url = "http://a/b", split = "x" }', "'split' does not go with url"),
         ("a.toml", 'samples.text = "file:///etc/hosts"', "must start with http"),
         ("a.yaml", "seed: 1\nseed: 2", "'seed' is given twice.*line 2"),
+        ("a.toml", "seed = 1\natol =\u00a01", "non-breaking space on line 2"),
         ("a.yaml", "seed: [1", "not valid YAML"),
         ("a.yaml", "- 1", "expected a table"),
         ("a.yaml", "seed: !!python/object/apply:os.getpid []", "not valid YAML"),

@@ -26,6 +26,11 @@ def test_the_built_in_pipeline_passes(shardparity, dtype):
     assert "bert.embeddings.word_embeddings" in evidence["left_whole"]
 
 
+@pytest.mark.parametrize("model", ["LlamaForCausalLM", "MixtralForCausalLM", "MambaForCausalLM", "RwkvForCausalLM"])
+def test_a_model_outside_the_core_families_needs_no_code(shardparity, model):
+    assert shardparity("check", model, "--checks", "forward").outcomes == ["pass"]
+
+
 @pytest.mark.parametrize(("split", "dtype"), [("rows", "float32"), ("rows", "bfloat16"), ("dtensor_mlp", "float32")])
 def test_a_right_split_of_the_users_passes(forward, split, dtype):
     run = forward(split, "--dtype", dtype)

@@ -1,6 +1,7 @@
 """The `shardparity` command."""
 
 import inspect
+import io
 import signal
 import sys
 from collections.abc import Callable
@@ -118,6 +119,8 @@ def _execute(settings: Settings, model: str | None, class_name: str | None) -> i
 def main() -> None:
     # Ends like Ctrl-C, so that the ranks are stopped and finished results are saved.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(prog_name="shardparity", standalone_mode=False)
     except UsageError as error:

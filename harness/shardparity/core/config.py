@@ -95,12 +95,19 @@ def _parse(path: Path) -> Any:
     try:
         return tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _StrictLoader)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}; correct that line") from None
+        raise UsageError(f"{path} is not valid TOML: {error}; {_remedy(text)}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path} is not valid YAML: {error.problem} (line {line}); correct that line") from None
+        raise UsageError(f"{path} is not valid YAML: {error.problem} (line {line}); {_remedy(text)}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} cannot be parsed: {str(error).splitlines()[0]}; correct the file") from None
+
+
+def _remedy(text: str) -> str:
+    """A non-breaking space comes with text pasted from a page, and cannot be seen."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f"replace the non-breaking space on line {line} with a plain one" if found else "correct that line"
 
 
 class _StrictLoader(yaml.SafeLoader):

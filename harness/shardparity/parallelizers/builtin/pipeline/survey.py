@@ -1,9 +1,10 @@
 """One dry run, which finds the order of a model's calls and the weights that each reads.
 
-It runs on a copy whose weights are one number each, so it needs no memory for them.
+It runs on a copy whose weights are one number each, so it needs memory for one weight at a time.
 """
 
 import copy
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from shardparity.core.errors import PlanError, one_line
 from shardparity.inputs.make import example_inputs
@@ -62,6 +63,8 @@ def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             given = example_inputs(hollow, rows=2) if inputs is None else dict(inputs)
             given = tree_map_only(torch.Tensor, fit, given)
+            if "use_cache" in inspect.signature(hollow.forward).parameters:
+                given.setdefault("use_cache", False)
             with intercepting(units, note), reads:
                 hollow(**given)
     except Exception as error:
@@ -89,8 +92,13 @@ class _WeightReads(TorchDispatchMode):
         self._names = {weight.untyped_storage(): name for name, weight in model.named_parameters()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-                name = self._names.get(leaf.untyped_storage())
-                self.into.update([name] if name else [])
-        return func(*args, **(kwargs or {}))
+        def read(tensor: torch.Tensor) -> torch.Tensor:
+            name = self._names.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+            if name is None:
+                return tensor
+            self.into.add(name)
+            # Some kernels refuse a tensor without strides, so it is filled in for this one operation.
+            return tensor if func.is_view else tensor.clone(memory_format=torch.contiguous_format)
+
+        filled_args, filled_kwargs = tree_map_only(torch.Tensor, read, (args, kwargs or {}))
+        return func(*filled_args, **filled_kwargs)

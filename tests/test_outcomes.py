@@ -60,6 +60,12 @@ def test_a_fault_is_a_mismatch(forward, split, value, words):
     assert words in run.result["message"]
 
 
+def test_a_rank_may_keep_its_own_heads_but_they_are_judged(forward):
+    run = forward("dtensor_attention", model="BertLMHeadModel")
+    assert (run.result["outcome"], "its own heads" in run.out) == ("pass", True)
+    assert forward("heads_reported_backwards").result["message"].startswith("states.attentions[0]")
+
+
 def test_a_doubled_bias_shows_in_bfloat16_too(forward):
     assert forward("bias_twice", "--dtype", "bfloat16").result["outcome"] == "mismatch"
 

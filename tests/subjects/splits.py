@@ -36,6 +36,22 @@ def dtensor_mlp(model, mesh):
     return model
 
 
+def dtensor_attention(model, mesh):
+    styles = {f"self.{name}": ColwiseParallel() for name in ("query", "key", "value")}
+    for layer in model.base_model.encoder.layer:
+        parallelize_module(layer.attention, mesh, styles | {"output.dense": RowwiseParallel()})
+    return model
+
+
+def heads_reported_backwards(model, mesh):
+    def reverse(_, args, output):
+        if output.attentions:
+            output.attentions = tuple(each.flip(1) for each in output.attentions)
+
+    model.register_forward_hook(reverse)
+    return dtensor_attention(model, mesh)
+
+
 def nothing(model, mesh):
     return model
 

@@ -12,12 +12,13 @@ from shardparity.checks import load_check
 from shardparity.checks.subject import Subject
 from shardparity.compare.baseline import Baseline, take_baseline
 from shardparity.compare.evidence import holding_of, weigh
+from shardparity.compare.heads import pool_heads
 from shardparity.compare.noise import nudge
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
 from shardparity.compare.verdict import judge
 from shardparity.core.case import Case
-from shardparity.core.errors import UnavailableError, UsageError, one_line
+from shardparity.core.errors import UnavailableError, UsageError, one_line, some_of
 from shardparity.core.results import Verdict
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
@@ -94,9 +95,13 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
     whole = holding_of(reference.model)
     weighed = [weigh(case.plan, whole, list(split)) for split in zip(*(r.holdings for r in reports), strict=True)]
     doubt = next((doubt for _, doubt in weighed if doubt), None)
-    judged = judge(reference.baseline(case.check), [report.observation for report in reports], doubt)
+    baseline, observations = reference.baseline(case.check), [report.observation for report in reports]
+    pooled = pool_heads(case.plan, baseline.observation, observations)
+    judged = judge(baseline, observations, doubt)
 
     notes = [*reference.notes, *(note for report in reports for note in report.notes), *judged.notes]
+    if pooled:
+        notes.append(f"each rank returned its own heads, which were judged side by side: {some_of(pooled)}")
     if case.check == "forward":
         notes += [f"the unsplit model cannot {step} ({why})" for step, why in reference.impossible.items()]
     return judged.model_copy(update={"evidence": weighed[0][0], "notes": list(dict.fromkeys(notes))})

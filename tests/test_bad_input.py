@@ -44,6 +44,9 @@ def assert_refused(run, *words):
         ("check BertModel --config absent.toml", ["absent.toml"]),
         ("check BertModel --out .", ["--out"]),
         ("check BertModel --frobnicate", ["--frobnicate", "--help"]),
+        ("check BertModel --tp 2 --parallelizer splits:nothing --option depth=3", ["depth"]),
+        ("check own_models:mlp --class BertModel", ["--class"]),
+        ("check own_models:mlp --attention eager", ["--attention"]),
         ("check own_models:no_inputs", ["(model, inputs)"]),
         ("check", ["MODEL"]),
         ("run --profile fast", ["quick"]),
@@ -61,6 +64,7 @@ def test_a_wrong_call(shardparity, call, words):
         ("model.safetensors", None, ["no weights", "save_pretrained"]),
         ("model.safetensors", b"cut short", ["cannot load the weights"]),
         ("config.json", None, ["no config.json"]),
+        ("config.json", b'{"model_type": "gpt2", "n_embd": 24, "n_layer": 4}', ["shapes", "config.json"]),
         ("config.json", b"{", ["config.json"]),
         ("config.json", b'{"model_type": "not-yet-invented"}', ["config.json", "upgrade"]),
         ("config.json", b'{"model_type": "x", "auto_map": {"AutoConfig": "own.Config"}}', ["remote code"]),
@@ -73,6 +77,13 @@ def test_a_broken_checkpoint(shardparity, save_tiny, file, content, words):
     else:
         (checkpoint / file).write_bytes(content)
     assert_refused(shardparity("check", checkpoint), *words)
+
+
+def test_a_git_lfs_pointer_in_place_of_weights(shardparity, save_tiny):
+    checkpoint = save_tiny("GPT2Model")
+    (checkpoint / "model.safetensors").unlink()
+    (checkpoint / "pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert_refused(shardparity("check", checkpoint), "git lfs pull")
 
 
 def test_weights_of_another_model(shardparity, save_tiny):

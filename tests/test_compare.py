@@ -6,7 +6,7 @@ from torch import nn
 
 from shardparity import Plan
 from shardparity.compare.baseline import take_baseline
-from shardparity.compare.evidence import Holding, holding_of, weigh
+from shardparity.compare.evidence import holding_of, weigh
 from shardparity.compare.noise import nudge
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.padding import padded_positions
@@ -125,20 +125,26 @@ def test_padding_is_only_what_every_fitting_mask_calls_padding():
     assert padded_positions(torch.zeros(1, 3, 8), inputs | {"decoder_input_ids": ids}, False) is None
 
 
-def test_a_cast_is_not_a_split():
-    model = nn.Linear(8, 8)
-    whole = holding_of(model)
-    assert "nothing was split" in weigh(Plan(tp=2), whole, [holding_of(model.half())] * 2)[1]
+def holding(*matrices):
+    return holding_of(nn.ParameterList(matrix.clone() for matrix in matrices))
+
+
+A, B = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("ranks", [[(A.half(), B.half())] * 2, [(A, B), (A * 2, B / 2)], [(A,), (A,)]])
+def test_a_cast_a_rescaling_or_a_loss_is_not_a_split(ranks):
+    assert "nothing was split" in weigh(Plan(tp=2), holding(A, B), [holding(*rank) for rank in ranks])[1]
 
 
 @pytest.mark.parametrize(
     ("ranks", "unproven"),
     [
-        ([{"a": 50}, {"a": 50}, {"b": 50}, {"b": 50}], None),
-        ([{"a": 100}, {"a": 100}, {"b": 100}, {"b": 100}], "tp"),
-        ([{"a": 50, "b": 50}] * 4, "pp"),
+        ([(A[:4],), (A[4:],), (B[:4],), (B[4:],)], None),
+        ([(A,), (A,), (B,), (B,)], "tp"),
+        ([(A[:4], B[:4]), (A[4:], B[4:])] * 2, "pp"),
     ],
 )
 def test_each_axis_needs_its_own_evidence(ranks, unproven):
-    _, doubt = weigh(Plan(pp=2, tp=2), Holding({"a": 100, "b": 100}, 800), [Holding(rank, 0) for rank in ranks])
+    _, doubt = weigh(Plan(pp=2, tp=2), holding(A, B), [holding(*rank) for rank in ranks])
     assert doubt is None if unproven is None else f"along {unproven}" in doubt

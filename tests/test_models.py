@@ -1,5 +1,7 @@
 """Pairs, tiny models, their inputs, and the profiles made of them."""
 
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -63,6 +65,18 @@ def test_a_pipelined_model_saves_as_its_plain_class(tmp_path):
     twin.save_pretrained(tmp_path)
     assert transformers.AutoConfig.from_pretrained(tmp_path).architectures == ["GPT2Model"]
     assert isinstance(twin, PipelinedModel)
+
+
+def test_a_pipelined_model_can_be_pickled():
+    twin = pipelined_class(transformers.GPT2Model).from_transformers(tiny("GPT2Model"), Plan(pp=2))
+    loaded = pickle.loads(pickle.dumps(twin))
+    assert (type(loaded), loaded.plan) == (type(twin), twin.plan)
+    torch.testing.assert_close(loaded.state_dict(), twin.state_dict(), atol=0, rtol=0)
+
+
+def test_special_ids_outside_the_vocabulary_are_not_used():
+    model = transformers.GPT2Model(transformers.GPT2Config(vocab_size=99, n_layer=1, n_embd=12))
+    assert make_batch(model, classes.find_class("GPT2Model")).inputs["input_ids"].max() == 98
 
 
 def test_parallelize_without_ranks_says_how_to_get_them():

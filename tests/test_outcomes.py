@@ -45,6 +45,8 @@ def test_a_right_split_of_the_users_passes(forward, split, dtype):
         ("mask_dropped", "logits", "times the noise"),
         ("token_types_dropped", "logits", "times the noise"),
         ("vocabulary_edge_lost", "logits", "times the noise"),
+        ("ExampleBakedIn", "logits", "times the noise"),
+        ("first_mask_kept", "other_rows.loss", "times the noise"),
         ("labels_dropped", "loss", "is missing"),
         ("attentions_dropped", "type(states.attentions)", "is missing"),
         ("nan_in_padding", "logits", "NaN"),
@@ -64,6 +66,30 @@ def test_a_rank_may_keep_its_own_heads_but_they_are_judged(forward):
     run = forward("dtensor_attention", model="BertLMHeadModel")
     assert (run.result["outcome"], "its own heads" in run.out) == ("pass", True)
     assert forward("heads_reported_backwards").result["message"].startswith("states.attentions[0]")
+
+
+def test_every_axis_must_be_split(forward):
+    assert "nothing was split along ep" in forward("tp_alone", "--ep", 2).result["message"]
+
+
+def test_a_split_may_hold_more_than_the_model_by_untying(forward):
+    result = forward("untied_head", model="own_models:mostly_vocabulary").result
+    assert result["outcome"] == "pass"
+    assert min(result["evidence"]["rank_bytes"]) > result["evidence"]["whole_bytes"]
+
+
+def test_an_untrained_models_zero_biases_hide_nothing(forward):
+    run = forward("bias_twice", model="own_models:untrained_bert")
+    assert (run.result["outcome"], "redrawn" in run.out) == ("mismatch", True)
+
+
+def test_arrays_and_python_floats_are_values_too(forward):
+    assert forward("scorer", model="own_models:scorer").result["outcome"] == "pass"
+    assert forward("scorer", "--option", "scale=2", model="own_models:scorer").result["message"].startswith("scores")
+
+
+def test_rows_are_not_assumed_to_come_first_outside_transformers(shardparity):
+    assert shardparity("check", "own_models:sequence_first").outcomes == ["pass", "pass"]
 
 
 def test_a_doubled_bias_shows_in_bfloat16_too(forward):
@@ -111,6 +137,8 @@ def test_allclose_on_request(forward):
         ("nothing_but_a_collective", "--tp"),
         ("same_weight_dropped_everywhere", "--pp"),
         ("same_weight_dropped_everywhere", "--tp"),
+        ("weights_renamed_as_buffers", "--pp"),
+        ("weights_renamed_as_buffers", "--tp"),
         ("weights_out_of_sight", "--pp"),
     ],
 )
@@ -125,7 +153,7 @@ def test_splitting_nothing_does_not_pass_the_round_trip_either(shardparity):
 
 def test_a_blind_output_is_inconclusive(shardparity, forward):
     result = shardparity("check", "own_models:all_zeros", "--checks", "forward").result
-    assert (result["outcome"], result["blind"]) == ("inconclusive", ["output"])
+    assert (result["outcome"], result["blind"]) == ("inconclusive", ["output", "other_rows"])
     assert forward("bias_twice", "--atol", 100).result["outcome"] == "inconclusive"
 
 

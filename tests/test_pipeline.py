@@ -94,6 +94,9 @@ def test_what_crosses_a_cut_does_not_grow_with_depth(on_ranks):
         on_each_rank.callers_cache_is_filled_in_place,
         on_each_rank.an_error_reaches_every_rank,
         on_each_rank.rows_that_differ_in_shape_run_whole,
+        on_each_rank.different_batches_are_refused,
+        on_each_rank.the_first_ranks_weights_win,
+        on_each_rank.what_a_forward_pass_writes_into_the_config_comes_back,
         on_each_rank.changes_come_back,
         on_each_rank.conflicting_copies_are_refused,
         on_each_rank.awkward_glue,
@@ -107,6 +110,12 @@ def test_dropout_and_layerdrop_agree_between_ranks_seeded_apart(on_ranks):
     first, second = on_ranks(2, on_each_rank.training_mode_agrees_between_ranks)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert not torch.equal(first[0], first[1])
+
+
+def test_ranks_seeded_apart_sample_the_same_tokens(on_ranks):
+    first, second = on_ranks(2, on_each_rank.sampling_agrees_between_ranks)
+    assert first == second
+    assert first[0] != first[1]
 
 
 def test_misuse_is_refused_and_saves_nothing(on_ranks, tmp_path):

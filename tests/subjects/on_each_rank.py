@@ -103,7 +103,7 @@ def an_error_reaches_every_rank():
     ids = batch.inputs["input_ids"]
     with pytest.raises(IndexError):
         twin(ids + 10_000)
-    with pytest.raises(ValueError, match="batch_size"), warnings.catch_warnings(action="ignore"):
+    with pytest.raises(ValueError, match="batch_size"):
         twin(ids, labels=ids[:, :3].contiguous())
     assert_same(twin(ids), plain(ids))
 
@@ -121,6 +121,36 @@ def training_mode_agrees_between_ranks():
     twin.decoder.layerdrop = 0.5
     torch.manual_seed(dist.get_rank())
     return [twin.train()(**batch.inputs, use_cache=False).last_hidden_state for _ in range(3)]
+
+
+def sampling_agrees_between_ranks():
+    plain, twin, batch = pair("GPT2LMHeadModel")
+    ids = batch.inputs["input_ids"][:1, :4]
+    assert_same(twin.generate(ids, max_new_tokens=4), plain.generate(ids, max_new_tokens=4))
+    torch.manual_seed(dist.get_rank())
+    return [twin.generate(ids, max_new_tokens=8, do_sample=True).tolist() for _ in range(2)]
+
+
+def different_batches_are_refused():
+    _, twin, batch = pair("GPT2LMHeadModel")
+    with pytest.raises(UsageError, match="different arguments"):
+        twin(batch.inputs["input_ids"] + dist.get_rank())
+    with pytest.raises(UsageError, match="different arguments"):
+        twin(batch.inputs["input_ids"][: 1 + dist.get_rank()])
+
+
+def the_first_ranks_weights_win():
+    spec = find_class("GPT2LMHeadModel")
+    own, first = build(spec, seed=dist.get_rank()).model, build(spec).model
+    twin = pipelined_class(type(own)).from_transformers(own, Plan(pp=2)).parallelize()
+    ids = torch.arange(8).view(2, 4)
+    assert_same(twin(ids), first(ids))
+
+
+def what_a_forward_pass_writes_into_the_config_comes_back():
+    _, twin, batch = pair("BertForSequenceClassification")
+    twin(**batch.labelled)
+    assert twin.deparallelize().config.problem_type == "single_label_classification"
 
 
 def changes_come_back():
@@ -193,7 +223,7 @@ class InPlace(nn.Module):
 def awkward_glue():
     torch.manual_seed(0)
     plain, ids = InPlace().eval(), torch.randint(9, (5, 3))
-    twin = pipelined_class(InPlace).from_transformers(plain, Plan(pp=dist.get_world_size()))
+    twin = pipelined_class(InPlace).from_transformers(plain, Plan(pp=2, microbatches=2))
     with pytest.raises(UsageError, match="example_inputs"):
         twin.parallelize()
     twin.example_inputs = {"ids": ids}

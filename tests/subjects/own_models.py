@@ -2,11 +2,42 @@
 
 import torch
 from torch import nn
+from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
 
 
 def mlp():
     blocks = [nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4)]
     return nn.Sequential(*blocks), {"input": torch.randn(5, 16)}
+
+
+def untrained_bert():
+    config = BertConfig(vocab_size=99, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
+    return BertModel(config), {"input_ids": torch.randint(99, (2, 6))}
+
+
+def mostly_vocabulary():
+    return GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=2, n_head=2, vocab_size=1000)), {
+        "input_ids": torch.ones(2, 3).long()
+    }
+
+
+def sequence_first():
+    layer = nn.TransformerEncoderLayer(16, 2, 32)
+    return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), {"src": torch.randn(6, 4, 16)}
+
+
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(64, 64), nn.Linear(64, 3)
+
+    def forward(self, rows):
+        states = self.body(rows)
+        return {"states": states, "size": states.abs().mean().item(), "scores": self.head(states).cpu().numpy()}
+
+
+def scorer():
+    return Scorer(), {"rows": torch.randn(5, 64)}
 
 
 def wrong_inputs():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
@@ -63,6 +64,50 @@ def nothing_but_a_collective(model, mesh):
 
 def same_weight_dropped_everywhere(model, mesh):
     model.base_model.encoder.layer[0].attention.self.key.bias = None
+    return model
+
+
+def weights_renamed_as_buffers(model, mesh):
+    dense = model.base_model.encoder.layer[mesh.get_local_rank()].output.dense
+    weight = dense.weight.detach()
+    del dense.weight
+    dense.register_buffer("weight", weight)
+    return model
+
+
+def tp_alone(model, mesh):
+    return rows(model, mesh["tp"])
+
+
+def untied_head(model, mesh):
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight.detach().clone())
+    return parallelize_module(
+        model, mesh, {"lm_head": ColwiseParallel(output_layouts=Replicate(), use_local_output=True)}
+    )
+
+
+def first_mask_kept(model, mesh):
+    masks = []
+
+    def keep(_, args, kwargs):
+        masks.append(kwargs["attention_mask"])
+        return args, kwargs | {"attention_mask": masks[0]}
+
+    model.register_forward_pre_hook(keep, with_kwargs=True)
+    return rows(model, mesh)
+
+
+class ExampleBakedIn:
+    def parallelize(self, model, context):
+        baked = {"input_ids": context.example_inputs["input_ids"]}
+        model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | baked), with_kwargs=True)
+        return rows(model, context.mesh)
+
+
+def scorer(model, mesh, scale=1):
+    model.body = RowSplit(model.body, mesh)
+    model.head.weight.data *= scale
     return model
 
 

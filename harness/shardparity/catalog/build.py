@@ -10,8 +10,8 @@ from shardparity.catalog.checkpoints import load_checkpoint
 from shardparity.catalog.classes import load_class
 from shardparity.catalog.custom import call_factory
 from shardparity.catalog.tiny import tiny_config
-from shardparity.catalog.weights import enliven
-from shardparity.core.errors import UnavailableError, some_of
+from shardparity.catalog.weights import enliven, neutral_weights
+from shardparity.core.errors import UnavailableError, UsageError, some_of
 from shardparity.core.seeds import derive_seed
 from shardparity.core.spec import ModelSpec, Source
 
@@ -32,6 +32,8 @@ def build(spec: ModelSpec, seed: int = 0, attention: str | None = None) -> Built
         torch.default_generator.manual_seed(derive_seed(seed, "construction"))
         if spec.source is Source.FUNCTION:
             built = Built(*call_factory(spec.location))
+            if attention:
+                _set_attention(built.model, attention, spec)
         elif spec.is_checkpoint:
             model, missing = load_checkpoint(spec, attention)
             note = f"seeded, since the checkpoint lacks them: {some_of(missing)}"
@@ -39,8 +41,19 @@ def build(spec: ModelSpec, seed: int = 0, attention: str | None = None) -> Built
         else:
             # Only eager attention returns its weights, which are part of the whole output.
             built = Built(_tiny_model(spec, seed, attention or "eager"))
+    if spec.source is not Source.TINY and (neutral := neutral_weights(built.model)):
+        enliven(built.model, seed, only=set(neutral))
+        built.notes.append(f"redrawn, since all zeros or all ones would hide faults: {some_of(neutral)}")
     built.model.eval()
     return built
+
+
+def _set_attention(model: Any, attention: str, spec: ModelSpec) -> None:
+    if not hasattr(model, "set_attn_implementation"):
+        raise UsageError(
+            f"{spec.location} builds no transformers model, so it has no attention to set; drop --attention"
+        )
+    model.set_attn_implementation(attention)
 
 
 def _tiny_model(spec: ModelSpec, seed: int, attention: str) -> nn.Module:

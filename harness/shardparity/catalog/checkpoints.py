@@ -1,6 +1,8 @@
 """Real checkpoints, by hub id or folder. Remote code never runs."""
 
 import dataclasses
+import json
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig
 
 from shardparity.catalog import classes
-from shardparity.core.errors import UsageError, nearest, one_line
+from shardparity.core.errors import UsageError, nearest, one_line, some_of
 from shardparity.core.spec import ModelSpec, Source, Task
 
 WEIGHT_FILES = (
@@ -36,12 +38,21 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
     options = {"attn_implementation": attention} if attention else {}
     try:
         model, report = classes.load_class(spec.class_name).from_pretrained(
-            spec.location, dtype=torch.float32, output_loading_info=True, **options
+            spec.location, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    except (OSError, SafetensorError) as error:
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"the weights file of {spec.location} holds no tensors; fetch it whole (git lfs pull), or save it again"
+        ) from None
+    except (OSError, EOFError, RuntimeError, SafetensorError, json.JSONDecodeError) as error:
         raise UsageError(
             f"cannot load the weights of {spec.location}: {one_line(error, 200)}; download or save them again"
         ) from None
+    if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
+        raise UsageError(
+            f"in {spec.location}, {some_of(misshapen)} do not have the shapes that config.json gives "
+            f"{spec.class_name}; mend the config, or name another --class"
+        )
     missing = sorted(report["missing_keys"])
     if {name for name, _ in model.named_parameters()} <= set(missing):
         raise UsageError(f"{spec.location} holds no weights of {spec.class_name}; name its class with --class")

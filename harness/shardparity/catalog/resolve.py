@@ -27,6 +27,8 @@ def resolve(model: str, class_name: str | None = None) -> Reading:
     if path.is_file():
         raise UsageError(f"{model} is a file; give the folder that holds config.json and the weights")
     if _FUNCTION.fullmatch(model):
+        if class_name:
+            raise UsageError("--class goes with a hub id or a folder; a function builds its own class, so drop it")
         spec = function_spec(model)
         return Reading(f"a function that builds a {spec.class_name} and its inputs", (spec,))
     if _HUB_ID.fullmatch(model):

@@ -1,6 +1,7 @@
 """Seeded weights with no neutral values: a zero bias would hide being added twice."""
 
 import math
+from collections.abc import Collection
 
 import torch
 from torch import nn
@@ -11,8 +12,24 @@ VECTOR_SPREAD = 0.2
 EMBEDDING_SPREAD = 0.3
 
 
+def neutral_weights(model: nn.Module) -> list[str]:
+    """Weights that are all zeros or all ones, as a model that was never trained has them.
+
+    A module whose own `weight` is zero was switched off on purpose, and is left so.
+    """
+    found = []
+    for path, module in model.named_modules():
+        own = dict(module.named_parameters(recurse=False))
+        if "weight" not in own or own["weight"].any():
+            constant = (name for name, weight in own.items() if not weight.any() or (weight == 1).all())
+            found += [f"{path}.{name}".lstrip(".") for name in constant if own[name].requires_grad]
+    return found
+
+
 @torch.no_grad()
-def enliven(model: nn.Module, seed: int) -> None:
+def enliven(model: nn.Module, seed: int, only: Collection[str] | None = None) -> None:
+    """Redraws the weights named in `only`, or else all weights and the saved buffers."""
+
     def normal(name: str, like: torch.Tensor) -> torch.Tensor:
         generator = torch.Generator().manual_seed(derive_seed(seed, name))
         return torch.randn(like.shape, generator=generator, dtype=torch.float32)
@@ -20,7 +37,7 @@ def enliven(model: nn.Module, seed: int) -> None:
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, weight in model.named_parameters():
         # What the model froze is a fixed table, such as sinusoids, that checkpoints do not keep.
-        if not (weight.is_floating_point() and weight.requires_grad):
+        if not (weight.is_floating_point() and weight.requires_grad) or (only is not None and name not in only):
             continue
         if weight.ndim < 2:
             weight.add_(normal(name, weight) * VECTOR_SPREAD)
@@ -30,7 +47,7 @@ def enliven(model: nn.Module, seed: int) -> None:
             # Keeps the size of what passes through, so that every layer matters.
             weight.copy_(normal(name, weight) / math.sqrt(_fan_in(weight)))
 
-    saved = model.state_dict().keys()
+    saved = model.state_dict().keys() if only is None else ()
     for name, buffer in model.named_buffers():
         if name in saved and buffer.is_floating_point():
             if bool((buffer == 0).all()):

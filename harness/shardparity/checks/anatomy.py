@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardparity import compat
 from shardparity.compare.observation import Observation
 from shardparity.parallelizers.registry import pipelined_class
 
@@ -113,8 +114,8 @@ def _device(tensor: torch.Tensor) -> str:
 
 
 def _config(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    config = getattr(model, "config", None)
-    if config is not None and hasattr(config, "to_dict"):
-        for key, value in config.to_dict().items():
-            yield f"config.{key}", json.dumps(value, sort_keys=True, default=str)
-        yield "config._attn_implementation", getattr(config, "_attn_implementation", None)
+    for name in ("config", "generation_config"):
+        if to_dict := getattr(getattr(model, name, None), "to_dict", None):
+            for key, value in to_dict().items():
+                yield f"{name}.{key}", json.dumps(value, sort_keys=True, default=str)
+    yield "the attention implementation", compat.attention_implementation(model)

@@ -9,7 +9,7 @@ from transformers import Cache, PreTrainedModel
 
 from shardparity import compat
 from shardparity.checks.subject import Subject
-from shardparity.compare.observation import Measured, Observation, flatten, main_value
+from shardparity.compare.observation import OPAQUE, Measured, Observation, flatten, main_value
 from shardparity.compare.padding import padded_positions
 from shardparity.core.errors import ParityWarning
 from shardparity.core.spec import Task
@@ -37,6 +37,8 @@ def observe(subject: Subject) -> Observation:
 
     output = run("", dict.fromkeys(caching, False) | subject.fresh_batch().labelled)
     seen.main = main_value(seen.values)
+    # Shows whatever is kept from one call to the next, such as a mask.
+    run("other_rows", dict.fromkeys(caching, False) | subject.fresh_batch().rolled(1).labelled)
     seen.absent = output is None and subject.may_be_silent()
     if subject.on_any_rank(seen.absent):
         note = "the pipeline answers on its last stage alone, so hidden states and caches were not asked for"
@@ -55,6 +57,10 @@ def observe(subject: Subject) -> Observation:
 def _record(seen: Observation, name: str, output: Any, arguments: Arguments, task: Task) -> None:
     per_token = task in (Task.QUESTION_ANSWERING, Task.PRETRAINING)
     for path, leaf in flatten(output, name):
+        if isinstance(leaf, str) and leaf.startswith(OPAQUE):
+            warnings.warn(f"only the type of {leaf} in the output was compared", ParityWarning, stacklevel=1)
+        if isinstance(leaf, float):
+            leaf = torch.tensor(leaf, dtype=torch.float64)
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
             seen.values[path] = Measured(leaf, padded_positions(leaf, arguments, per_token))
         else:

@@ -1,101 +1,110 @@
-"""Evidence that the model was split at all. Without it, agreement proves nothing."""
+"""Evidence that the model was split at all. Without it, agreement proves nothing.
 
+Weights are recognised by their contents, since a parallelizer may rename, wrap or re-register them.
+"""
+
+from collections import Counter
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardparity.compare.observation import fingerprint
 from shardparity.core.plan import Plan
 from shardparity.core.results import Evidence
 
-_SPREADING_AXES = ("pp", "tp", "fsdp", "ep")
 # A split may drop weights that nothing uses. Past this, the weights are somewhere that we cannot see.
 _LEAST_VISIBLE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Holding:
-    """The weights of one model on one rank, counted in elements so that a cast is not taken for a split."""
-
-    elements: dict[str, int]
+class Held:
+    name: str
+    elements: int
     bytes: int
+    is_weight: bool
+    is_matrix: bool
+    content: str
 
-    @property
-    def total(self) -> int:
-        return sum(self.elements.values())
+
+Holding = list[Held]
+"""Each weight and buffer that has data on one rank, once for every name that it has."""
 
 
 def holding_of(model: nn.Module) -> Holding:
-    elements, size = {}, 0
-    for name, weight in model.named_parameters():
-        local = _local(weight)
-        # Whichever is less: a view into a flat buffer holds its own part, and an expanded scalar holds one.
-        stored = 0 if local.is_meta else local.untyped_storage().nbytes() // local.element_size()
-        elements[name] = min(local.numel(), stored)
-        size += elements[name] * local.element_size()
-    return Holding(elements, size)
+    holding, counted = [], set()
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers()):
+        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        size = local.numel() * local.element_size()
+        # A weight that was freed may keep its shape, with no storage or a single number behind it.
+        if size and not local.is_meta and local.untyped_storage().nbytes() >= size:
+            is_weight = isinstance(tensor, nn.Parameter)
+            own_bytes = size if is_weight and id(tensor) not in counted else 0
+            holding.append(Held(name, local.numel(), own_bytes, is_weight, local.ndim > 1, fingerprint(local)))
+            counted.add(id(tensor))
+    return holding
 
 
 def weigh(plan: Plan, whole: Holding, ranks: list[Holding]) -> tuple[Evidence, str | None]:
     """The evidence, and what is lacking from it."""
     evidence = Evidence(
-        whole_bytes=whole.bytes,
-        rank_bytes=[rank.bytes for rank in ranks],
-        left_whole=_left_whole(whole, ranks),
+        whole_bytes=_bytes(whole), rank_bytes=[_bytes(rank) for rank in ranks], left_whole=_left_whole(whole, ranks)
     )
     return evidence, _doubt(plan, whole, ranks)
 
 
+def lines_along(plan: Plan, axis: str) -> list[list[int]]:
+    """The groups of ranks that differ in this axis alone."""
+    ranks = np.arange(plan.world_size).reshape(tuple(plan.degrees.values()))
+    lines: list[list[int]] = (
+        np.moveaxis(ranks, list(plan.degrees).index(axis), -1).reshape(-1, plan.degrees[axis]).tolist()
+    )
+    return lines
+
+
 def _doubt(plan: Plan, whole: Holding, ranks: list[Holding]) -> str | None:
-    if not plan.degrees:
-        return "nothing was split: the plan has no degree above 1"
-    if sum(rank.total for rank in ranks) < whole.total * _LEAST_VISIBLE_SHARE:
+    weights = sum(held.elements for held in whole if held.bytes)
+    if sum(_elements(rank) for rank in ranks) < weights * _LEAST_VISIBLE_SHARE:
         return "no split can be seen: the parallel model's parameters() list under half of the weights"
     for axis in plan.degrees:
         if axis == "dp":
             return "no split can be seen along dp: the evidence for it is agreeing gradients, which are not compared"
-        if axis in _SPREADING_AXES and not _spread_along(axis, plan, whole, ranks):
-            return f"nothing was split along {axis}: {_shares(whole, ranks)}"
-    if not plan.degrees.keys() & set(_SPREADING_AXES) and max(rank.total for rank in ranks) >= whole.total:
-        return f"no split can be seen along {', '.join(plan.degrees)}: {_shares(whole, ranks)}"
+        if not any(_is_spread(whole, [ranks[rank] for rank in line]) for line in lines_along(plan, axis)):
+            shares = ", ".join(f"{_bytes(rank) / max(_bytes(whole), 1):.0%}" for rank in ranks)
+            return f"nothing was split along {axis}: no weight matrix is shared out, and the ranks hold {shares}"
     return None
 
 
-def _spread_along(axis: str, plan: Plan, whole: Holding, ranks: list[Holding]) -> bool:
-    if max(rank.total for rank in ranks) >= whole.total:
-        return False
-    others = [other for other in plan.degrees if other in _SPREADING_AXES and other != axis]
-    if axis == "pp":
-        # Stages hold different weights. Ranks that all dropped the same one have split nothing.
-        held = {frozenset(name for name, count in rank.elements.items() if count) for rank in ranks}
-        return len(held) > 1 or (not others and sum(rank.total for rank in ranks) <= whole.total * 1.5)
-    # Among these ranks each stage's weights are whole unless this axis, or another like it, cuts them.
-    copies = sum(rank.total for rank in ranks) / whole.total
-    sliced = any(0 < count < _count(whole, name) for rank in ranks for name, count in rank.elements.items())
-    return sliced or copies < plan.world_size / plan.pp * 0.9
+def _is_spread(whole: Holding, line: list[Holding]) -> bool:
+    """The ranks hold different data, some matrix is not whole on all of them, and one holds less than the model."""
+    distinct = {frozenset((held.name, held.content) for held in rank if held.elements > 1) for rank in line}
+    # Counted, since layers that were cloned and never trained have equal contents.
+    matrices = Counter(held.content for held in whole if held.is_weight and held.is_matrix)
+    return (
+        len(distinct) > 1
+        and any(matrices - Counter(held.content for held in rank) for rank in line)
+        and min(map(_elements, line)) < _elements(whole)
+    )
 
 
-def _shares(whole: Holding, ranks: list[Holding]) -> str:
-    return f"the ranks hold {', '.join(f'{rank.total / max(whole.total, 1):.0%}' for rank in ranks)} of the weights"
+def _bytes(holding: Holding) -> int:
+    return sum(held.bytes for held in holding)
 
 
-def _count(holding: Holding, name: str) -> int:
-    return holding.elements.get(name, 0)
+def _elements(holding: Holding) -> int:
+    """Elements, so that a cast is not taken for a split. A tied weight counts twice, since a split may untie it."""
+    return sum(held.elements for held in holding)
 
 
 def _left_whole(whole: Holding, ranks: list[Holding]) -> list[str]:
-    """The outermost modules in which every rank holds every weight."""
-    parts = {name: name.split(".") for name in whole.elements}
-    kept = {name for name, count in whole.elements.items() if all(_count(rank, name) == count for rank in ranks)}
-    cut = {".".join(parts[name][:depth]) for name in parts.keys() - kept for depth in range(len(parts[name]))}
+    """The outermost modules of which every rank holds every weight."""
+    common = set.intersection(*({held.content for held in rank} for rank in ranks))
+    weights = [(held.name.split("."), held.content in common) for held in whole if held.is_weight]
+    cut = {".".join(path[:depth]) for path, kept in weights if not kept for depth in range(len(path))}
     outermost = (
-        next(prefix for depth in range(1, len(words) + 1) if (prefix := ".".join(words[:depth])) not in cut)
-        for name, words in parts.items()
-        if name in kept
+        next(prefix for depth in range(1, len(path) + 1) if (prefix := ".".join(path[:depth])) not in cut)
+        for path, kept in weights
+        if kept
     )
     return list(dict.fromkeys(outermost))
-
-
-def _local(weight: torch.Tensor) -> torch.Tensor:
-    return weight.to_local() if isinstance(weight, DTensor) else weight

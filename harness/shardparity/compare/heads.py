@@ -1,8 +1,8 @@
 """Tensor parallelism leaves each rank with the attentions and cache of its own heads, which is no fault."""
 
-import numpy as np
 import torch
 
+from shardparity.compare.evidence import lines_along
 from shardparity.compare.observation import Measured, Observation
 from shardparity.core.plan import Plan
 
@@ -16,8 +16,7 @@ def pool_heads(plan: Plan, reference: Observation, observations: list[Observatio
     """
     if plan.tp == 1:
         return []
-    ranks = np.arange(plan.world_size).reshape(tuple(plan.degrees.values()))
-    groups = np.moveaxis(ranks, list(plan.degrees).index("tp"), -1).reshape(-1, plan.tp)
+    groups = lines_along(plan, "tp")
     pooled = {}
     for name, whole in reference.values.items():
         if isinstance(whole, Measured) and whole.tensor.ndim == 4 and name != reference.main:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 from transformers import Cache
@@ -14,6 +15,8 @@ from transformers import Cache
 Fact = str | int | float | bool | None
 # Larger tensors that must be bit-equal travel as a digest, at the price of not knowing where they differ.
 MAX_EXACT_ELEMENTS = 2**17
+_FINGERPRINT_ELEMENTS = 4096
+OPAQUE = "an opaque "
 
 
 @dataclass
@@ -59,6 +62,12 @@ def flatten(tree: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor | Fac
     kind = f"type({name or 'output'})"
     if isinstance(tree, torch.Tensor):
         yield name or "output", to_host(tree)
+    elif isinstance(tree, np.ndarray | np.number) and tree.dtype.kind in "biuf":
+        yield kind, type(tree).__name__
+        yield name or "output", torch.from_numpy(np.array(tree))
+    elif isinstance(tree, torch.dtype | torch.device):
+        # Each rank has a device of its own.
+        yield name or "output", str(tree).partition(":")[0]
     elif tree is None or isinstance(tree, str | int | float | bool):
         yield name or "output", tree
     elif isinstance(tree, list | tuple):
@@ -70,7 +79,7 @@ def flatten(tree: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor | Fac
         for key, item in parts.items():
             yield from flatten(item, f"{dot}{key}")
     else:
-        yield kind, type(tree).__name__
+        yield kind, OPAQUE + type(tree).__name__
 
 
 def _parts(tree: Any) -> Mapping[Any, Any] | None:
@@ -86,7 +95,7 @@ def _parts(tree: Any) -> Mapping[Any, Any] | None:
 def _holds_tensors(tree: Any) -> bool:
     if isinstance(tree, torch.nn.Module | type):
         return False
-    kinds = (torch.Tensor, list, tuple, dict)
+    kinds = (torch.Tensor, np.ndarray, float, list, tuple, dict)
     return any(isinstance(value, kinds) for value in getattr(tree, "__dict__", {}).values())
 
 
@@ -102,6 +111,12 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
 def digest(tensor: torch.Tensor) -> str:
     content = "no data" if tensor.is_meta else hashlib.sha256(as_bytes(tensor).numpy().data).hexdigest()[:16]
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} with digest {content}"
+
+
+def fingerprint(tensor: torch.Tensor) -> str:
+    """Tells tensors apart by an even sample of their elements, which is quick at any size."""
+    flat = tensor.detach().reshape(-1)
+    return f"{flat.numel()} {digest(flat[:: max(1, flat.numel() // _FINGERPRINT_ELEMENTS) | 1].cpu())}"
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,10 +21,11 @@ class Case:
 
     @property
     def variant(self) -> str:
-        """What the run changed about the model's calls and inputs. Empty for the standard ones."""
+        """What the run changed about the model's calls, their inputs or the tolerance. Empty for the standard ones."""
         settings, parts = self.settings, []
         if settings.attention:
             parts.append(settings.attention)
+        parts += [f"{name}={value:g}" for name in ("atol", "rtol") if (value := getattr(settings, name)) is not None]
         if not settings.extra_outputs:
             parts.append("no-extra-outputs")
         if self.spec.is_checkpoint and settings.samples.given:

@@ -28,7 +28,7 @@ COMMON_FLAGS = (
     Flag("dp", "N", "Replicas."),
     Flag("ep", "N", "Expert-parallel ranks."),
     Flag("axis", "NAME=N", "A further mesh axis, for your own parallelizer.", repeatable=True),
-    Flag("microbatches", "N", "Micro-batches a batch. The default is one a stage."),
+    Flag("microbatches", "N", "Micro-batches a batch. The default is one a stage, for a transformers model."),
     Flag("layers_per_stage", "A,B", "Layers on each stage, where -1 shares out the rest."),
     Flag("option", "NAME=VALUE", "An argument for parallelize, as JSON or text.", repeatable=True),
     Flag("imports", "A,B", "Modules that register pipelined classes."),

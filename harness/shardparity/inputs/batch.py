@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardparity.catalog.recipes import Recipe, recipe_for
 from shardparity.core.seeds import derive_seed
@@ -31,6 +31,16 @@ class Batch:
     @property
     def labelled(self) -> Arguments:
         return self.inputs | self.labels
+
+    def rolled(self, shift: int) -> "Batch":
+        """The rows in another order: the same shapes, with other contents and padding in every place."""
+        tensors = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim]
+
+        def roll(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.roll(shift, 0) if tensors and tensor.shape[:1] == tensors[0].shape[:1] else tensor
+
+        inputs, labels = tree_map_only(torch.Tensor, roll, (self.inputs, self.labels))
+        return Batch(inputs, labels, self.notes)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Batch":
         """A copy that shares nothing with this batch, since some models write into their inputs."""

@@ -65,11 +65,13 @@ def companions(request: Request, tokens: Arguments) -> Arguments:
 
 def token_id(request: Request, *names: str) -> int | None:
     value: Any = request.setting(*names)
-    return (value[0] if value else None) if isinstance(value, list) else value
+    first = (value[0] if value else None) if isinstance(value, list) else value
+    # A config that was shrunk by hand often keeps ids that its vocabulary no longer has.
+    return first if first is not None and 0 <= first < request.setting("vocab_size", default=first + 1) else None
 
 
 def pad_id(request: Request) -> int:
-    return max(0, token_id(request, "pad_token_id", "eos_token_id") or 0)
+    return token_id(request, "pad_token_id", "eos_token_id") or 0
 
 
 def _tokens(request: Request, purpose: str, mask: torch.Tensor, vocabulary: int) -> torch.Tensor:

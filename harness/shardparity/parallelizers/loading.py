@@ -40,6 +40,11 @@ class PlainFunction:
         self._function = function
 
     def parallelize(self, model: nn.Module, context: Context) -> nn.Module:
+        try:
+            inspect.signature(self._function).bind(model, context.mesh, **context.options)
+        except TypeError as error:
+            call = ", ".join(["model", "mesh", *(f"{name}=..." for name in context.options)])
+            raise UsageError(f"the parallelizer cannot be called with ({call}): {error}; make the two agree") from None
         return self._function(model, context.mesh, **context.options)
 
 

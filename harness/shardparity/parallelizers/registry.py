@@ -1,7 +1,7 @@
 """From pretrained class to pipelined class."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -60,7 +60,14 @@ def model_pairs(
                 yield pretrained, pipelined_class(pretrained)
 
 
+def _empty(pretrained_class: type[nn.Module]) -> PipelinedModel:
+    """Users' pickles name this function, so it stays where it is."""
+    return object.__new__(pipelined_class(pretrained_class))
+
+
 def _generate(pretrained_class: type[nn.Module]) -> type[PipelinedModel]:
     # transformers reads a class's module to learn which attention and expert kernels it can switch to.
-    namespace = {"__module__": pretrained_class.__module__, "__doc__": pretrained_class.__doc__}
+    namespace: dict[str, Any] = {"__module__": pretrained_class.__module__, "__doc__": pretrained_class.__doc__}
+    # pickle finds a class by its name, and this one is in no module.
+    namespace["__reduce_ex__"] = lambda model, _: (_empty, (pretrained_class,), model.__getstate__())
     return type(f"Pipelined{pretrained_class.__name__}", (PipelinedModel, pretrained_class), namespace)

@@ -67,7 +67,8 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         plan=case.plan,
         mesh=mesh_for(case.plan, device),
         device=device,
-        example_inputs=told.batch.to(device, dtype).labelled,
+        # Not the batch that is judged, which a tracer could bake in unnoticed.
+        example_inputs=told.batch.to(device, dtype).rolled(-1).labelled,
         options=case.options,
     )
     _prepared[:] = [

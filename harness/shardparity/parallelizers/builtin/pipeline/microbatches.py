@@ -43,7 +43,7 @@ class Arguments:
     @property
     def rows(self) -> int:
         """1 where the batch must stay whole, as with a filled cache."""
-        leading = {_leading(name, value) for name, value in self._named()} - {None, 1}
+        leading = {_leading(name, value) for name, value in self.named()} - {None, 1}
         return (leading.pop() or 1) if len(leading) == 1 else 1
 
     @property
@@ -55,7 +55,7 @@ class Arguments:
                 return value.ndim, value.dtype
             return value if isinstance(value, bool | int | str | None) else type(value).__name__
 
-        return repr([(name, describe(value)) for name, value in self._named()])
+        return repr([(name, describe(value)) for name, value in self.named()])
 
     def select(self, rows: slice) -> "Arguments":
         total = self.rows
@@ -70,11 +70,11 @@ class Arguments:
             # An empty cache is filled by each micro-batch, and the caller's own by the final replay.
             return copy.deepcopy(value)
 
-        values = [cut(name, value) for name, value in self._named()]
+        values = [cut(name, value) for name, value in self.named()]
         count = len(self.args)
         return Arguments(tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)), self.names)
 
-    def _named(self) -> list[tuple[str, Any]]:
+    def named(self) -> list[tuple[str, Any]]:
         names = [*self.names, *[""] * len(self.args)]
         return [*zip(names, self.args, strict=False), *self.kwargs.items()]
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import PreTrainedModel
 
 from shardparity.core.errors import ParityWarning, PlanError, one_line
 from shardparity.core.plan import Plan
-from shardparity.parallelizers.builtin.pipeline import microbatches
+from shardparity.parallelizers.builtin.pipeline import agreement, microbatches
 from shardparity.parallelizers.builtin.pipeline.allocation import allocate
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.layout import lay_out
@@ -21,7 +22,7 @@ from shardparity.parallelizers.builtin.pipeline.replay import Replay, Site
 from shardparity.parallelizers.builtin.pipeline.stage import TapeStage
 from shardparity.parallelizers.builtin.pipeline.survey import take_survey
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
-from shardparity.parallelizers.builtin.pipeline.units import Forward, find_units, replace_forward
+from shardparity.parallelizers.builtin.pipeline.units import Forward, find_units, wrap_method
 from shardparity.parallelizers.builtin.pipeline.wire import Wire
 
 _ATTRIBUTE = "_shardparity_pipeline"
@@ -49,7 +50,8 @@ class Pipeline:
         example_inputs: Mapping[str, Any] | None,
     ) -> None:
         self._model, self._device = model, device
-        self._microbatches = plan.microbatches or plan.pp
+        # Only transformers promises that rows come first. torch's own layers may put the sequence there.
+        self._microbatches = plan.microbatches or (plan.pp if isinstance(model, PreTrainedModel) else 1)
         self._wire = Wire(group, device)
         self._units = find_units(model)
         survey = take_survey(model, example_inputs)
@@ -68,16 +70,21 @@ class Pipeline:
 
     def install(self) -> None:
         names = tuple(inspect.signature(self._plain_forward).parameters)
+        agreement.adopt_first_weights(self._model, self._wire)
+        self._config_changes = agreement.ConfigChanges(self._model)
         self._placement = Placement(self._model, self._layout, self._wire, self._device)
         self._site = Site(self._wire.stage, self._device, self._units, self._layout, self._placement.stand_ins)
-        self._undo = [replace_forward(self._model, lambda _: lambda *a, **k: self._forward(Arguments(a, k, names)))]
+        self._undo = [wrap_method(self._model, lambda _: lambda *a, **k: self._forward(Arguments(a, k, names)))]
         for name, module in self._units.modules.items():
             if not self._layout.can_run(name, self._wire.stage):
-                self._undo.append(replace_forward(module, self._refusing(name)))
+                self._undo.append(wrap_method(module, self._refusing(name)))
+        if hasattr(self._model, "generate"):
+            self._undo.append(wrap_method(self._model, agreement.same_draws(self._wire, self._device), "generate"))
         vars(self._model)[_ATTRIBUTE] = self
 
     def uninstall(self) -> None:
         self._placement.gather()
+        self._config_changes.share(self._wire)
         for undo in self._undo:
             undo()
         del vars(self._model)[_ATTRIBUTE]
@@ -89,6 +96,7 @@ class Pipeline:
         return lambda _: refuse
 
     def _forward(self, whole: Arguments) -> Any:
+        agreement.require_same_call(whole, self._wire)
         # Inference tensors keep no version, by which writes into a call's arguments are noticed.
         with torch.inference_mode(False), torch.no_grad(), self._placement.standing_in():
             # In training mode, micro-batches would change batch statistics and disagree on LayerDrop.
@@ -97,9 +105,12 @@ class Pipeline:
             try:
                 return self._pass(whole, rows)
             except CannotJoinError as error:
-                self._indivisible.add(whole.kind)
-                warnings.warn(f"ran the batch as one micro-batch: {error}", ParityWarning, stacklevel=2)
-            return self._pass(whole, [slice(None)])
+                reason = str(error)
+            # If the arguments are at fault, and not the cutting, the error returns here.
+            output = self._pass(whole, [slice(None)])
+            self._indivisible.add(whole.kind)
+            warnings.warn(f"ran the batch as one micro-batch: {reason}", ParityWarning, stacklevel=2)
+            return output
 
     def _pass(self, whole: Arguments, rows: list[slice]) -> Any:
         wire, before = self._wire, Snapshot((whole.args, whole.kwargs))
@@ -138,7 +149,7 @@ class Pipeline:
 
         if isinstance(message, Failure):
             before.restore()
-            raise self._error_for(message, failures)
+            raise CannotJoinError(one_line(message.error)) if sizes else self._error_for(message, failures)
         if sizes:
             self._axes.setdefault(whole.kind, {})
         description, tensors = message
@@ -153,11 +164,7 @@ class Pipeline:
         if len(set(sizes)) > 1:
             self._axes[whole.kind] = microbatches.find_axes(made, sizes)
         tape = microbatches.join(made[:count], sizes[:count], self._axes[whole.kind])
-        try:
-            return self._finish(tape, whole)
-        except Exception as error:
-            # If the arguments are at fault, the same error returns when the batch runs whole.
-            raise CannotJoinError(one_line(error)) from error
+        return self._finish(tape, whole)
 
     def _finish(self, tape: Tape, whole: Arguments) -> Any:
         return Replay(self._site, tape).finish(self._calling(whole), (whole.args, whole.kwargs))

@@ -71,7 +71,7 @@ class Placement:
         """Of several copies, the one that changed. Refuses weights whose copies changed in different ways."""
         changed = {name: now for name, now in self._digest_copies().items() if now != self._digests.get(name)}
         senders = {name: min(stages) for name, stages in self._holders.items()}
-        reports = [self._wire.broadcast(changed, stage) for stage in range(self._wire.stages)]
+        reports = self._wire.exchange(changed)
         for name in dict.fromkeys(name for report in reports for name in report):
             versions = {report[name]: stage for stage, report in enumerate(reports) if name in report}
             if len(versions) > 1 and name in self._weights:

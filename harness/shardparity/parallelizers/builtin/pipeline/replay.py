@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardparity import compat
+from shardparity.parallelizers.builtin.pipeline.agreement import own_random_stream
 from shardparity.parallelizers.builtin.pipeline.dataflow import Dataflow, Source
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.layout import Layout
@@ -65,12 +66,7 @@ class Replay:
     def _running(self) -> Iterator[None]:
         for stand_in in self._site.stand_ins:
             self._flow.mark(stand_in, Source("a weight of another stage", None))
-        device = self._site.device
-        own_stream = torch.random.fork_rng(
-            [] if device.type == "cpu" else [device],
-            enabled=self._received.seed is not None,
-            device_type=device.type,
-        )
+        own_stream = own_random_stream(self._site.device, enabled=self._received.seed is not None)
         with own_stream, intercepting(self._site.units, self._call):
             self._reseed()
             with self._flow:

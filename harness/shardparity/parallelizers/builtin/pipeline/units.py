@@ -47,15 +47,15 @@ def find_units(model: nn.Module) -> Units:
     return Units(by_name, frozenset(name for stack in attending or stacks for name in stack))
 
 
-def replace_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> Callable[[], None]:
-    """Wraps this one instance's `forward`, keeping its signature, and returns how to undo that."""
-    own, original = vars(module).get("forward"), module.forward
-    vars(module)["forward"] = functools.wraps(original)(wrap(original))
+def wrap_method(module: nn.Module, wrap: Callable[[Forward], Forward], name: str = "forward") -> Callable[[], None]:
+    """Wraps a method of this one instance, keeping its signature, and returns how to undo that."""
+    own, original = vars(module).get(name), getattr(module, name)
+    vars(module)[name] = functools.wraps(original)(wrap(original))
 
     def undo() -> None:
-        del vars(module)["forward"]
+        del vars(module)[name]
         if own is not None:
-            vars(module)["forward"] = own
+            vars(module)[name] = own
 
     return undo
 
@@ -80,7 +80,7 @@ def intercepting(units: Units, handler: Handler) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for name, module in units.modules.items():
-            stack.callback(replace_forward(module, functools.partial(wrap, name)))
+            stack.callback(wrap_method(module, functools.partial(wrap, name)))
         yield
 
 

@@ -68,6 +68,10 @@ class Wire:
             share(part)
         return self.unwrap(parcel)
 
+    def exchange(self, item: Any) -> list[Any]:
+        """Every stage's item, on every stage."""
+        return [self.broadcast(item, stage) for stage in range(self.stages)]
+
     def _framed(self, header: bytes) -> list[torch.Tensor]:
         body = torch.frombuffer(bytearray(header), dtype=torch.uint8)
         return [torch.tensor([len(header)], device=self.device), body.to(self.device)]

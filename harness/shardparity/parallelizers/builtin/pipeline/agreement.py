@@ -1,0 +1,75 @@
+"""Stages compute one model's answer to one batch only if the ranks start alike."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PretrainedConfig
+
+from shardparity.compare.observation import digest, fingerprint
+from shardparity.core.errors import UsageError
+from shardparity.parallelizers.builtin.pipeline.microbatches import Arguments
+from shardparity.parallelizers.builtin.pipeline.wire import Wire
+
+
+def adopt_first_weights(model: nn.Module, wire: Wire) -> None:
+    """Ranks draw a new head differently. As in DDP, the first rank's weights win."""
+    weights = dict(model.named_parameters())
+    reports = wire.exchange({name: fingerprint(weight) for name, weight in weights.items()})
+    if any(report.keys() != weights.keys() for report in reports):
+        raise UsageError("the ranks hold different models; build the same one on every rank")
+    differing = {name: weight for name, weight in weights.items() if len({report[name] for report in reports}) > 1}
+    for name, value in wire.broadcast(differing, 0).items() if differing else ():
+        weights[name].data = value.detach().to(weights[name].device)
+
+
+def require_same_call(call: Arguments, wire: Wire) -> None:
+    def describe(value: Any) -> str:
+        if not isinstance(value, torch.Tensor):
+            return ""
+        # One token is a difference that a sample would miss.
+        return fingerprint(value) if value.is_floating_point() else digest(value.cpu())
+
+    own = sorted((name, describe(value)) for name, value in call.named())
+    if any(other != own for other in wire.exchange(own)):
+        raise UsageError("the ranks passed different arguments; give every stage of a pipeline the same batch")
+
+
+@contextlib.contextmanager
+def same_draws(wire: Wire, device: torch.device) -> Iterator[None]:
+    """Ranks that sampled different tokens would go different ways."""
+    seed = wire.broadcast(int(torch.randint(2**48, ())), 0)
+    with own_random_stream(device):
+        torch.manual_seed(seed)
+        yield
+
+
+def own_random_stream(device: torch.device, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
+    devices = [] if device.type == "cpu" else [device]
+    stream: contextlib.AbstractContextManager[Any] = torch.random.fork_rng(devices, enabled, device_type=device.type)
+    return stream
+
+
+class ConfigChanges:
+    """A forward pass may write into the config (`problem_type`), and does so on one stage alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        found = (getattr(module, "config", None) for module in model.modules())
+        self._configs = list({id(config): config for config in found if isinstance(config, PretrainedConfig)}.values())
+        self._before = self._fields()
+
+    def share(self, wire: Wire) -> None:
+        changed = dict(self._fields().items() - self._before.items())
+        for report in wire.exchange(changed):
+            for (index, name), value in report.items():
+                vars(self._configs[index])[name] = value
+
+    def _fields(self) -> dict[tuple[int, str], Any]:
+        return {
+            (index, name): value
+            for index, config in enumerate(self._configs)
+            for name, value in vars(config).items()
+            if isinstance(value, str | int | float | None)
+        }

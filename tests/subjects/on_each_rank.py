@@ -105,6 +105,8 @@ def an_error_reaches_every_rank():
         twin(ids + 10_000)
     with pytest.raises(ValueError, match="batch_size"):
         twin(ids, labels=ids[:, :3].contiguous())
+    # The failed call must leave the ranks agreed on whether an even split needs its extra micro-batch.
+    assert_same(twin(ids[:4], labels=ids[:4]), plain(ids[:4], labels=ids[:4]))
     assert_same(twin(ids), plain(ids))
 
 

@@ -1,14 +1,13 @@
 """Imported once by the fork server, so that no worker pays for it. It must not touch an accelerator."""
 
 import gc
+import os
 from importlib import import_module
 
-import torch
-
-from shardparity import compat
-
-torch.set_num_threads(1)
-compat.quieten()
+# Libraries ask whether there is a GPU as they load. Asked the usual way, that starts CUDA, which no fork survives.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+import_module("torch").set_num_threads(1)
+import_module("shardparity.compat").quieten()
 
 for _module in (
     "torch._dynamo",

@@ -1,0 +1,111 @@
+"""Takes one call through all the stages, and brings its output or its exception to every rank."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardparity.core.errors import ParityWarning, one_line
+from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
+from shardparity.parallelizers.builtin.pipeline.microbatches import Arguments, Axes, find_axes, join, split_rows
+from shardparity.parallelizers.builtin.pipeline.replay import Replay, Site
+from shardparity.parallelizers.builtin.pipeline.stage import TapeStage
+from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
+from shardparity.parallelizers.builtin.pipeline.units import Forward
+from shardparity.parallelizers.builtin.pipeline.wire import Wire
+
+
+class Relay:
+    def __init__(self, forward: Forward, site: Site, wire: Wire, microbatches: int) -> None:
+        self._forward, self._site, self._wire, self._microbatches = forward, site, wire, microbatches
+        self._is_last = wire.stage == wire.stages - 1
+        self._stages: dict[int, TapeStage] = {}
+        # By kind of call. All ranks must agree on the keys; the last stage alone knows the axes.
+        self._axes: dict[str, Axes] = {}
+        self._indivisible: set[str] = set()
+
+    def run(self, call: Arguments, training: bool) -> Any:
+        rows = split_rows(call.rows, self._microbatches)
+        # In training mode, micro-batches would change batch statistics and disagree on LayerDrop.
+        if training or len(rows) == 1 or call.kind in self._indivisible:
+            return self._whole(call, seed=int(torch.randint(2**48, ())) if training else None)
+        try:
+            return self._in_parts(call, rows)
+        except Exception as error:
+            reason = one_line(error)
+        # If the arguments are at fault, and not the cutting, the error returns here.
+        output = self._whole(call, seed=None)
+        self._indivisible.add(call.kind)
+        warnings.warn(f"ran the batch as one micro-batch: {reason}", ParityWarning, stacklevel=2)
+        return output
+
+    def _whole(self, call: Arguments, seed: int | None) -> Any:
+        def work(_: int, tape: Tape) -> Any:
+            return self._finish(tape, call) if self._is_last else self._advance(tape, call)
+
+        return self._through_stages(call, Tape([], seed), 1, work, lambda made: made[0])
+
+    def _in_parts(self, call: Arguments, rows: list[slice]) -> Any:
+        kind, count = call.kind, len(rows)
+        axes = self._axes.get(kind, {})
+        sizes = [part.stop - part.start for part in rows]
+        if len(set(sizes)) == 1 and kind not in self._axes:
+            # Equal micro-batches do not show which axes run along the rows, so once, add one of another size.
+            sizes.append(1 if sizes[0] > 1 else 2)
+            rows = [*rows, slice(sizes[-1])]
+
+        def work(index: int, tape: Tape) -> Tape:
+            return self._advance(tape, call.select(rows[index]))
+
+        def conclude(tapes: list[Tape]) -> Any:
+            nonlocal axes
+            axes = find_axes(tapes, sizes) if len(set(sizes)) > 1 else axes
+            return self._finish(join(tapes[:count], sizes[:count], axes), call)
+
+        output = self._through_stages(call, Tape([]), len(rows), work, conclude)
+        self._axes[kind] = axes
+        return output
+
+    def _through_stages(
+        self,
+        call: Arguments,
+        blank: Tape,
+        count: int,
+        work: Callable[[int, Tape], Any],
+        conclude: Callable[[list[Any]], Any],
+    ) -> Any:
+        """Every stage does its `work` on `count` micro-batches, and the last makes the output of what it made."""
+        wire, before = self._wire, Snapshot((call.args, call.kwargs))
+        own_errors: list[Exception] = []
+
+        def attempt(action: Callable[[], Any], inputs: list[Any]) -> Any:
+            try:
+                return next((item for item in inputs if isinstance(item, Failure)), None) or action()
+            except Exception as error:
+                own_errors.append(error)
+                return Failure(wire.stage, error)
+
+        if count not in self._stages:
+            self._stages[count] = TapeStage(wire, count)
+        made = self._stages[count].run(lambda index, tape: attempt(lambda: work(index, tape or blank), [tape]))
+
+        output = attempt(lambda: conclude(made), made) if self._is_last else None
+        record = attempt(lambda: before.record(output), [output]) if self._is_last else None
+        record = wire.broadcast(record, wire.stages - 1)
+        if isinstance(record, Failure):
+            before.restore()
+            if record.stage == wire.stage:
+                # This one still has its traceback.
+                raise own_errors[0]
+            record.error.add_note(f"Raised on pipeline stage {record.stage}.")
+            raise record.error
+        description, tensors = record
+        return output if self._is_last else before.repeat(description, tensors, self._site.device)
+
+    def _advance(self, tape: Tape, call: Arguments) -> Tape:
+        return Replay(self._site, tape).advance(lambda: self._forward(*call.args, **call.kwargs))
+
+    def _finish(self, tape: Tape, call: Arguments) -> Any:
+        arguments = (call.args, call.kwargs)
+        return Replay(self._site, tape).finish(lambda: self._forward(*call.args, **call.kwargs), arguments)

@@ -18,6 +18,7 @@ def assert_refused(run, *words):
     ("call", "words"),
     [
         ("check BertForMaskLM", ["unknown model", "'BertForMaskedLM'"]),
+        ("check gpt-2", ["did you mean 'gpt2'"]),
         ("check BERT", ["did you mean 'bert'"]),
         ("check qqqqqq", ["unknown model", "shardparity list"]),
         ("check ./not/here", ["no such folder"]),
@@ -101,11 +102,12 @@ def test_a_file_that_is_not_a_run_is_never_overwritten(shardparity, folder):
     assert (folder / "config.json").read_text() == '{"precious": true}'
 
 
-def test_the_installed_command_prints_nothing_but_the_line(folder):
-    call = [sys.executable, "-m", "shardparity", "check", "nobody/no-such-model"]
+@pytest.mark.parametrize("hub_id", ["nobody/no-such-model", "no-such-model"])
+def test_the_installed_command_prints_nothing_but_the_line(folder, hub_id):
+    call = [sys.executable, "-m", "shardparity", "check", hub_id]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_OFFLINE", "1")
         done = subprocess.run(call, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
-    assert "unknown model 'nobody/no-such-model'" in line
+    assert f"unknown model '{hub_id}': it is not a folder, and the hub did not supply it" in line

@@ -12,6 +12,8 @@ from shardparity.core.spec import ModelSpec, Reading, Source
 
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# The hub still answers to its oldest ids, such as t5-small. A plain word is more likely a typo, and is not sent there.
+_OWNERLESS_HUB_ID = re.compile(r"[a-z][a-z\d.]*[-\d][a-zA-Z\d.-]*")
 
 
 def resolve(model: str, class_name: str | None = None) -> Reading:
@@ -32,6 +34,8 @@ def resolve(model: str, class_name: str | None = None) -> Reading:
         spec = function_spec(model)
         return Reading(f"a function that builds a {spec.class_name} and its inputs", (spec,))
     if _HUB_ID.fullmatch(model):
+        return checkpoint_reading(model, class_name)
+    if _OWNERLESS_HUB_ID.fullmatch(model) and not _nearest_name(model, cutoff=0.85):
         return checkpoint_reading(model, class_name)
     raise UsageError(f"unknown model '{model}'; {_advice(model)}")
 
@@ -55,10 +59,14 @@ def _tiny_reading(model: str) -> Reading | None:
     return None
 
 
+def _nearest_name(model: str, cutoff: float) -> str | None:
+    return nearest(model, [*classes.specs_by_type(), *classes.specs_by_class()], cutoff)
+
+
 def _advice(model: str) -> str:
     if "/" in model:
         return "there is no such folder, so check the path"
-    if match := nearest(model, [*classes.specs_by_type(), *classes.specs_by_class()], cutoff=0.75):
+    if match := _nearest_name(model, cutoff=0.75):
         return f"did you mean '{match}'?"
     return (
         f"give a type or class of transformers {compat.transformers_version()} (see `shardparity list --all`), "

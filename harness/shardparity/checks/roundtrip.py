@@ -22,7 +22,7 @@ def observe(subject: Subject) -> Observation:
         return subject.call(subject_model, subject.fresh_batch().labelled)
 
     twin = subject.split(model)
-    first, repeated = _fingerprint(run(twin)), _fingerprint(run(twin))
+    first, repeated = _digests(run(twin)), _digests(run(twin))
     if first != repeated and subject.is_reference:
         raise UnavailableError("the unsplit model gives different bits when it is called twice")
     model = subject.join(twin)
@@ -43,7 +43,7 @@ def observe(subject: Subject) -> Observation:
 
     # The second trip is made in training mode, to show a join that settles on either mode.
     twin = subject.split(model.train())
-    second = _fingerprint(run(twin.eval()))
+    second = _digests(run(twin.eval()))
     # Whether a split is right is for `forward` to say. Here it need only be the same split, if it can repeat itself.
     seen.values["second split gives the first one's output"] = second == first or first != repeated
     with torch.no_grad():
@@ -66,5 +66,5 @@ def _users_hook(module: nn.Module, args: Any, output: Any) -> None:
     """Does nothing. It only has to be there still."""
 
 
-def _fingerprint(output: Any) -> dict[str, Any]:
+def _digests(output: Any) -> dict[str, Any]:
     return {name: digest(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for name, leaf in flatten(output)}

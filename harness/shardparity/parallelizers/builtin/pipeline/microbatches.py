@@ -28,10 +28,6 @@ Axes = dict[tuple[int, str, int], RowAxis | None]
 """For each tensor on a tape, the axis that runs along the rows, or None if it has none."""
 
 
-class CannotJoinError(Exception):
-    """The micro-batches did not compute the same kind of thing."""
-
-
 @dataclass(frozen=True)
 class Arguments:
     """A call to the model, with the names of its positional arguments."""
@@ -126,7 +122,7 @@ def join(tapes: list[Tape], sizes: list[int], axes: Axes) -> Tape:
 
 def _aligned(tapes: list[Tape]) -> list[tuple[Entry, ...]]:
     if len({tuple((entry.unit, entry.description) for entry in tape.entries) for tape in tapes}) > 1:
-        raise CannotJoinError("the micro-batches took different paths through the model")
+        raise RuntimeError("the micro-batches took different paths through the model")
     return list(zip(*(tape.entries for tape in tapes), strict=True))
 
 

@@ -49,5 +49,11 @@ def test_one_bit_on_one_rank(round_trip):
     assert [(each["rank"], each["position"]) for each in findings if each["value"] == weight] == [(1, [5])]
 
 
+def test_it_does_not_pass_where_the_second_trip_cannot_be_made(shardparity):
+    result = shardparity("check", "own_models:growing", "--checks", "roundtrip").result
+    assert result["outcome"] == "unavailable"
+    assert "when it is called" in result["message"]
+
+
 def test_the_second_split_must_work(round_trip):
     assert round_trip("OnlyOnce")["message"].startswith("second split")

@@ -40,6 +40,12 @@ def scorer():
     return Scorer(), {"rows": torch.randn(5, 64)}
 
 
+def growing():
+    model, inputs = mlp()
+    model.register_forward_pre_hook(lambda module, _: module.register_parameter("late", nn.Parameter(torch.ones(2))))
+    return model, inputs
+
+
 def wrong_inputs():
     return mlp()[0], {"input": torch.randn(5, 3)}
 

@@ -38,6 +38,8 @@ def observe(subject: Subject) -> Observation:
     seen.main = main_value(dict(flatten(output, "joined: output")))
 
     if subject.on_any_rank(not anatomy.has_same_frame(model)):
+        if subject.is_reference:
+            raise UnavailableError("the unsplit model adds, drops or reshapes weights when it is called")
         # Splitting it again would raise, and bury what has been found. The values left out fail the check.
         return seen
 

@@ -28,7 +28,7 @@ def verdict(exact, *twins, atol=None, rtol=None):
         return Observation({"x": Measured(tensor)}, main="x")
 
     baseline = take_baseline(observe, torch.float32, atol, rtol)
-    return judge(baseline, [Observation({"x": Measured(twin)}) for twin in twins], None)
+    return judge([baseline] * len(twins), [Observation({"x": Measured(twin)}) for twin in twins], None)
 
 
 @pytest.fixture

@@ -103,3 +103,12 @@ def test_the_mesh_order_is_fixed():
     plan = Plan(tp=2, axes={"cp": 3}, pp=2, ep=1, fsdp=2, dp=2)
     assert list(plan.degrees) == ["pp", "dp", "fsdp", "tp", "cp"]
     assert plan.world_size == 48
+
+
+def test_settings_for_inference_lie_over_the_others():
+    plan = Plan(pp=2, layers_per_stage=[1, -1], embedding_slices=2, microbatches=4, inference={"microbatches": 1})
+    assert str(plan.for_training()) == "pp2+microbatches=4+layers_per_stage=1,-1+embedding_slices=2"
+    assert str(plan.for_inference()) == "pp2+microbatches=1+layers_per_stage=1,-1+embedding_slices=2"
+    other_way = plan.replace(inference={"embedding_slices_per_stage": [1, 1]}).for_inference()
+    assert (other_way.embedding_slices, other_way.embedding_slices_per_stage) == (None, (1, 1))
+    assert str(plan.replace(inference={"tp": 4}).for_inference()) == "tp4+microbatches=4+embedding_slices=2"

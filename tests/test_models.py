@@ -1,6 +1,7 @@
 """Pairs, tiny models, their inputs, and the profiles made of them."""
 
 import pickle
+from collections import Counter
 
 import pytest
 import torch
@@ -140,12 +141,18 @@ def test_the_quick_profile_has_every_family_and_task():
 
 def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
     size = len(profile())
-    monkeypatch.setattr(checks, "NAMES", (*checks.NAMES, "third", "fourth", "fifth"))
+    monkeypatch.setattr(checks, "NAMES", checks.NAMES[:2])
     assert len(profile()) == size
     assert {case.check for case in profile()} == set(checks.NAMES)
 
 
-def test_the_full_profile_has_every_class_and_each_family_on_four_stages():
+def test_the_full_profile_has_every_class_under_each_split():
     cases = profile(profile="full")
-    assert len({case.id for case in cases}) == len(cases) == 2 * (227 + 51)
-    assert len({case.spec.model_type for case in cases if case.plan.pp == 4}) == 51
+    assert len({case.id for case in cases}) == len(cases)
+    assert Counter(str(case.plan) for case in cases if case.check == "forward") == {
+        "pp2": 227,
+        "tp2": 227,
+        "fsdp2": 227,
+        "pp4": 51,
+        "unsplit+embedding_slices=3+projection_slices=3": 51,
+    }

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardparity.core.errors import ParityWarning, UsageError
     from shardparity.core.plan import Plan
+    from shardparity.parallelizers.builtin.tensor.lookup import available_policies, policies_for, register_policy
+    from shardparity.parallelizers.builtin.tensor.policy import Policy
     from shardparity.parallelizers.pipelined import PipelinedModel
     from shardparity.parallelizers.protocol import Context, Parallelizer
     from shardparity.parallelizers.registry import model_pairs, pipelined_class, register_pipelined
@@ -20,10 +22,14 @@ __all__ = [
     "ParityWarning",
     "PipelinedModel",
     "Plan",
+    "Policy",
     "UsageError",
+    "available_policies",
     "model_pairs",
     "pipelined_class",
+    "policies_for",
     "register_pipelined",
+    "register_policy",
 ]
 
 _HOMES = {
@@ -32,10 +38,14 @@ _HOMES = {
     "ParityWarning": "core.errors",
     "PipelinedModel": "parallelizers.pipelined",
     "Plan": "core.plan",
+    "Policy": "parallelizers.builtin.tensor.policy",
     "UsageError": "core.errors",
+    "available_policies": "parallelizers.builtin.tensor.lookup",
     "model_pairs": "parallelizers.registry",
     "pipelined_class": "parallelizers.registry",
+    "policies_for": "parallelizers.builtin.tensor.lookup",
     "register_pipelined": "parallelizers.registry",
+    "register_policy": "parallelizers.builtin.tensor.lookup",
 }
 
 

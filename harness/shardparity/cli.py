@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
-from itertools import groupby
 from typing import Annotated, Any
 
 import typer
@@ -16,7 +15,9 @@ from shardparity.core.config import load_settings
 from shardparity.core.errors import UsageError
 from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS, Flag
 from shardparity.core.run import Run
+from shardparity.core.section import FLAGS
 from shardparity.core.settings import Settings
+from shardparity.reporting.listing import family_lines, policy_lines
 from shardparity.reporting.progress import Progress
 from shardparity.reporting.summary import print_summary
 from shardparity.reporting.text import environment_line, harmless
@@ -82,13 +83,26 @@ def run(**flags: Any) -> int:
 
 @app.command("list")
 def list_models(
-    everything: Annotated[bool, typer.Option("--all", help="Every model type, not the core families alone.")] = False,
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="These models, and not the core families.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="The classes of every model type.")] = False,
+    policies: Annotated[bool, typer.Option("--policies", help="The tensor-parallel policies instead.")] = False,
+    imports: Annotated[str, typer.Option("--imports", metavar="A,B", help="Modules that register policies.")] = "",
 ) -> int:
-    """List model types, with their classes and tasks."""
-    with Session(Settings()) as session:
-        specs = session.known_models(core_only=not everything)
-    for model_type, family in groupby(specs, lambda spec: spec.model_type):
-        print(model_type, *(f"  {spec.class_name:<44} {spec.task}" for spec in family), sep="\n")
+    """List model types, with their classes and tasks, and what tensor parallelism leaves whole."""
+    if bool(models) + everything + policies > 1:
+        raise UsageError("MODEL, --all and --policies each choose what to list; give one of them")
+    with Session(Settings.parse({"imports": imports}, FLAGS)) as session:
+        if policies:
+            sections = (policy_lines(*policy) for policy in session.policies())
+        else:
+            sections = (
+                family_lines(family, None if everything else session.tensor_coverage(family))
+                for family in session.families(models or (), core_only=not everything)
+            )
+        for lines in sections:
+            print(harmless("\n".join(lines)))
     return 0
 
 

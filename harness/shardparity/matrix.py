@@ -15,8 +15,10 @@ from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec, Reading, Task
 
 DEFAULT_PLAN = Plan(pp=2)
-DEEP_PLAN = Plan(pp=4)
-# The quick profile's size. More checks take turns within it, and do not add to it.
+FULL_PLANS = (Plan(tp=2), Plan(fsdp=2))
+FULL_PLANS_A_FAMILY = (Plan(pp=4), Plan(pp=1, embedding_slices=3, projection_slices=3))
+QUICK_PLANS = (DEFAULT_PLAN, Plan(tp=2), Plan(fsdp=2))
+# The quick profile's size. More checks and plans take turns within it, and do not add to it.
 QUICK_CLASSES_A_FAMILY = 2
 QUICK_CHECKS_A_CLASS = 2
 
@@ -38,7 +40,7 @@ class Matrix:
 
     def for_model(self, model: str, class_name: str | None) -> Selection:
         reading: Reading = self._ask(".catalog.resolve:resolve", model, class_name)
-        return Selection(self._cases(reading.specs, DEFAULT_PLAN), [f"{model} is {reading.description}"])
+        return _selection(self._cases(reading.specs, DEFAULT_PLAN), [f"{model} is {reading.description}"])
 
     def for_run(self) -> Selection:
         settings = self._settings
@@ -51,17 +53,21 @@ class Matrix:
         else:
             specs = specs or self._ask(".catalog.classes:core_specs")
             cases = self._cases(specs, DEFAULT_PLAN)
-            if settings.profile == "full" and not (settings.plan.degrees or settings.plan.layers_per_stage):
-                cases += self._cases(representatives(specs, 1), DEEP_PLAN)
+            if settings.profile == "full" and not (settings.plan.names_mesh or settings.plan.options):
+                cases += [case for plan in FULL_PLANS for case in self._cases(specs, plan)]
+                for plan in FULL_PLANS_A_FAMILY:
+                    cases += self._cases(representatives(specs, 1, heads_first=not plan.degrees), plan)
         return _selection(cases, [f"{model} is {reading.description}" for model, reading in readings.items()])
 
     def _quick(self, specs: list[ModelSpec]) -> list[Case]:
         turns = cycle(self._checks)
         count = len(self._checks) if self._settings.checks else min(len(self._checks), QUICK_CHECKS_A_CLASS)
+        # A plan's own settings are for the default plan.
+        plans = cycle([DEFAULT_PLAN] if self._settings.plan.options else QUICK_PLANS)
         return [
             case
             for spec in representatives(specs, QUICK_CLASSES_A_FAMILY)
-            for case in self._cases([spec], DEFAULT_PLAN, list(islice(turns, count)))
+            for case in self._cases([spec], next(plans), list(islice(turns, count)))
         ]
 
     def _pretrained(self) -> Selection:
@@ -80,7 +86,7 @@ class Matrix:
         for row in rows:
             if not settings.models or row.checkpoint in settings.models:
                 reading = self._ask(".catalog.resolve:checkpoint_reading", row.checkpoint, row.class_name)
-                plan = row.plan if row.plan.degrees else row.plan.replace(**DEFAULT_PLAN.degrees)
+                plan = row.plan if row.plan.names_mesh else DEFAULT_PLAN.overlaid(row.plan)
                 cases += self._cases(reading.specs, plan, options=row.options)
         return _selection(cases, [])
 
@@ -92,9 +98,15 @@ class Matrix:
         options: dict[str, Any] | None = None,
     ) -> list[Case]:
         settings = self._settings
-        plan = settings.plan if settings.plan.degrees else default.replace(**settings.plan.options)
+        plan = settings.plan if settings.plan.names_mesh else default.overlaid(settings.plan)
+        _require_a_split(plan)
         options = (options or {}) | settings.options
-        return [Case(spec, plan, check, options, settings) for spec in specs for check in names or self._checks]
+        return [
+            Case(spec, chosen, check, options, settings)
+            for spec in specs
+            for check in names or self._checks
+            for chosen in checks.plans_of(check, plan)
+        ]
 
 
 def validate(settings: Settings) -> None:
@@ -102,17 +114,25 @@ def validate(settings: Settings) -> None:
     for name in settings.checks:
         if name not in checks.NAMES:
             raise UsageError(f"there is no check '{name}'; {way_out(name, checks.NAMES)}")
-    plan = settings.plan
-    if not plan.degrees and plan.model_fields_set - {"microbatches", "layers_per_stage"}:
-        raise UsageError("the plan splits nothing, since every degree is 1; give one above 1, such as --pp 2")
+    if settings.plan.names_mesh:
+        _require_a_split(settings.plan)
 
 
-def representatives(specs: Sequence[ModelSpec], count: int) -> list[ModelSpec]:
-    """`count` classes of each family, each for the task that has been chosen least so far."""
+def _require_a_split(plan: Plan) -> None:
+    for name, each in (("plan", plan), ("inference plan", plan.for_inference())):
+        if not each.splits:
+            raise UsageError(f"the {name} splits nothing, since every degree is 1; give one above 1, such as --pp 2")
+
+
+def representatives(specs: Sequence[ModelSpec], count: int, heads_first: bool = False) -> list[ModelSpec]:
+    """`count` classes of each family, each for the task that has been chosen least so far.
+
+    With `heads_first`, the classes that project onto a vocabulary come first, since `Task` lists theirs first.
+    """
     chosen: list[ModelSpec] = []
     served: Counter[Task] = Counter()
     for _, family in groupby(specs, lambda spec: (spec.model_type, spec.location)):
-        picks = sorted(family, key=lambda spec: served[spec.task])[:count]
+        picks = sorted(family, key=lambda spec: 0 if heads_first else served[spec.task])[:count]
         served.update(spec.task for spec in picks)
         chosen += picks
     return chosen

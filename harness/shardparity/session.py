@@ -1,11 +1,13 @@
 """What the command line and the pytest plugin share: the same settings give the same cases and results."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Self
 
 from shardparity.core.case import Case
+from shardparity.core.coverage import TensorCoverage
 from shardparity.core.errors import UnavailableError, UsageError
 from shardparity.core.results import Result
 from shardparity.core.settings import Settings
@@ -34,9 +36,24 @@ class Session:
             matrix = Matrix(self.settings, self._runner.ask, self._runner.lacking)
             return matrix.for_run() if model is None else matrix.for_model(model, class_name)
 
-    def known_models(self, core_only: bool) -> list[ModelSpec]:
+    def families(self, models: Sequence[str], core_only: bool) -> list[list[ModelSpec]]:
+        """The classes of each of these models, or without any, of each model type."""
         with _setting_up():
-            return list(self._runner.ask(".catalog.classes:core_specs" if core_only else ".catalog.resolve:all_specs"))
+            if models:
+                return [list(self._runner.ask(".catalog.resolve:resolve", model).specs) for model in models]
+            specs = self._runner.ask(".catalog.classes:core_specs" if core_only else ".catalog.resolve:all_specs")
+        return [list(family) for _, family in groupby(specs, lambda spec: spec.model_type)]
+
+    def tensor_coverage(self, family: list[ModelSpec]) -> TensorCoverage | str:
+        with _setting_up():
+            coverage: TensorCoverage | str = self._runner.ask(
+                ".parallelizers.listing:tensor_coverage", family, self.settings.imports
+            )
+            return coverage
+
+    def policies(self) -> list[tuple[str, dict[str, tuple[str, ...]]]]:
+        with _setting_up():
+            return list(self._runner.ask(".parallelizers.listing:policy_roles", self.settings.imports))
 
     def run(self, case: Case) -> Result:
         return self._runner.run(case)

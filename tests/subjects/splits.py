@@ -8,8 +8,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from shardparity.compat import cache_argument
 
 
 class RowSplit(nn.Module):
@@ -265,3 +269,73 @@ class Declining:
 
     def parallelize(self, model, context):
         raise AssertionError("a declined model must never get here")
+
+
+def replicated(model, mesh):
+    return DistributedDataParallel(model, process_group=mesh.get_group("dp"), find_unused_parameters=True)
+
+
+def fully_sharded(model, mesh):
+    for layer in model.base_model.encoder.layer:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def first_replicas_rows(model, mesh):
+    def overwrite(_, args, kwargs):
+        first = [kwargs]
+        dist.broadcast_object_list(first, 0)
+        return args, first[0]
+
+    model.register_forward_pre_hook(overwrite, with_kwargs=True)
+    return replicated(model, mesh)
+
+
+def replicas_from_other_weights(model, mesh):
+    twin = replicated(model, mesh)
+    model.base_model.encoder.layer[0].output.dense.weight.data.mul_(1 + 0.01 * dist.get_rank())
+    return twin
+
+
+class InSlices(nn.Module):
+    def __init__(self, linear, count):
+        super().__init__()
+        self.weights = nn.ParameterList(part.clone() for part in linear.weight.detach().chunk(count))
+
+    def forward(self, states):
+        return torch.cat([F.linear(states, weight) for weight in self.weights], -1)
+
+
+def head_in_three_slices(model, mesh):
+    model.lm_head = InSlices(model.lm_head, 3)
+    return model
+
+
+class OwnKeyValueHead(nn.Module):
+    def __init__(self, linear, head, width):
+        super().__init__()
+        self.weight = nn.Parameter(linear.weight.detach().split(width)[head].clone())
+        self.bias = nn.Parameter(linear.bias.detach().split(width)[head].clone())
+
+    def forward(self, states):
+        return F.linear(states, self.weight, self.bias)
+
+
+def shared_key_value_heads(model, mesh, spoil_a_copy=False):
+    """For four ranks and two key-value heads."""
+    for layer in model.base_model.layers:
+        attention = layer.self_attn
+        parallelize_module(attention, mesh, {"q_proj": ColwiseParallel(), "o_proj": RowwiseParallel()})
+        for name in ("k_proj", "v_proj"):
+            own = OwnKeyValueHead(getattr(attention, name), dist.get_rank() // 2, attention.head_dim)
+            setattr(attention, name, own)
+        attention.num_key_value_groups = 1
+
+    def spoil(_, args, output):
+        cache = output.get(cache_argument(model))
+        if cache is not None and cache.get_seq_length() > output.logits.shape[1] and dist.get_rank() == 3:
+            cache.layers[0].keys = cache.layers[0].keys * 1.1
+
+    if spoil_a_copy:
+        model.register_forward_hook(spoil)
+    return model

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardparity.catalog.checkpoints import load_checkpoint
+from shardparity.catalog.checkpoints import load_checkpoint, read_config
 from shardparity.catalog.classes import load_class
 from shardparity.catalog.custom import call_factory
 from shardparity.catalog.tiny import tiny_config
@@ -27,7 +27,7 @@ class Built:
     notes: list[str] = field(default_factory=list)
 
 
-def build(spec: ModelSpec, seed: int = 0, attention: str | None = None) -> Built:
+def build(spec: ModelSpec, seed: int = 0, attention: str | None = None, growth: int = 1) -> Built:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "construction"))
         if spec.source is Source.FUNCTION:
@@ -40,7 +40,7 @@ def build(spec: ModelSpec, seed: int = 0, attention: str | None = None) -> Built
             built = Built(model, notes=[note] if missing else [])
         else:
             # Only eager attention returns its weights, which are part of the whole output.
-            built = Built(_tiny_model(spec, seed, attention or "eager"))
+            built = Built(_tiny_model(spec, seed, attention or "eager", growth))
     if spec.source is not Source.TINY and (neutral := neutral_weights(built.model)):
         enliven(built.model, seed, only=set(neutral))
         built.notes.append(f"redrawn, since all zeros or all ones would hide faults: {some_of(neutral)}")
@@ -56,13 +56,24 @@ def _set_attention(model: Any, attention: str, spec: ModelSpec) -> None:
     model.set_attn_implementation(attention)
 
 
-def _tiny_model(spec: ModelSpec, seed: int, attention: str) -> nn.Module:
+def skeleton(spec: ModelSpec) -> nn.Module:
+    """The model's modules and shapes, where they can be had without its weights."""
+    if spec.source is Source.FUNCTION:
+        return build(spec).model
+    model_class = load_class(spec.class_name)
+    if spec.is_checkpoint:
+        config = read_config(spec.location, spec.source)
+    else:
+        config = tiny_config(spec, model_class.config_class)
+    with torch.device("meta"):
+        return _construct(model_class, config, "eager")
+
+
+def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: int) -> nn.Module:
     model_class = load_class(spec.class_name)
 
     def construct() -> nn.Module:
-        config = tiny_config(spec, model_class.config_class)
-        model: nn.Module = model_class._from_config(config, attn_implementation=attention, dtype=torch.float32)
-        return model
+        return _construct(model_class, tiny_config(spec, model_class.config_class, growth), attention)
 
     with torch.device("meta"):
         size = sum(weight.numel() for weight in construct().parameters())
@@ -70,4 +81,9 @@ def _tiny_model(spec: ModelSpec, seed: int, attention: str) -> nn.Module:
         raise UnavailableError(f"the shrunk config of {spec.class_name} still has {size:,} parameters")
     model = construct()
     enliven(model, seed)
+    return model
+
+
+def _construct(model_class: Any, config: Any, attention: str) -> nn.Module:
+    model: nn.Module = model_class._from_config(config, attn_implementation=attention, dtype=torch.float32)
     return model

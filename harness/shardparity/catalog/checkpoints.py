@@ -28,7 +28,7 @@ def checkpoint_spec(location: str, class_name: str | None) -> ModelSpec:
     if source is Source.FOLDER:
         location = Path(location).as_posix()
         _require_files(Path(location))
-    config = _read_config(location, source)
+    config = read_config(location, source)
     spec = _named_class(class_name, config, location) if class_name else _own_class(config, location)
     return dataclasses.replace(spec, model_type=config.model_type, source=source, location=location)
 
@@ -72,7 +72,7 @@ def _require_files(folder: Path) -> None:
         )
 
 
-def _read_config(location: str, source: Source) -> Any:
+def read_config(location: str, source: Source) -> Any:
     try:
         return AutoConfig.from_pretrained(location, trust_remote_code=False)
     except Exception as error:

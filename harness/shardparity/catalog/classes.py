@@ -1,5 +1,6 @@
 """Enumerates model classes from transformers' own auto mappings."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -40,8 +41,9 @@ def specs_by_type() -> dict[str, tuple[ModelSpec, ...]]:
 
 @cache
 def specs_by_class() -> dict[str, ModelSpec]:
-    # Core families come last and so win: other types borrow their classes, as gpt-sw3 does GPT-2's.
+    # Types borrow classes, as gpt-sw3 does GPT-2's. The type that a class is named for comes last, and so wins.
     every = [spec for specs in reversed(specs_by_type().values()) for spec in specs]
+    every.sort(key=lambda spec: spec.class_name.lower().startswith(re.sub("[-_]", "", spec.model_type)))
     return {spec.class_name: spec for spec in [*every, *core_specs()]}
 
 

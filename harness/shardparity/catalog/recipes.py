@@ -1,6 +1,8 @@
 """Per-model data, for what cannot be derived."""
 
-from functools import cache
+import copy
+from functools import cache, reduce
+from operator import getitem
 from typing import Any
 
 from pydantic import Field
@@ -13,6 +15,16 @@ class Recipe(Section):
     config: dict[str, Any] = Field(default_factory=dict)
     length: int = 13
     binary_labels: bool = False
+    grows: tuple[str, ...] = ()
+
+    def grown(self, growth: int) -> dict[str, Any]:
+        """A copy of `config`, with the lists of widths that `grows` names multiplied."""
+        config = copy.deepcopy(self.config)
+        for path in self.grows:
+            *tables, name = path.split(".")
+            owner = reduce(getitem, tables, config)
+            owner[name] = [size * growth for size in owner[name]]
+        return config
 
 
 @cache

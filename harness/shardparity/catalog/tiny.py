@@ -1,6 +1,6 @@
 """Derives a tiny config, with no neutral values, from a class's default one."""
 
-import copy
+import math
 from functools import cache
 from typing import Any
 
@@ -9,6 +9,7 @@ from transformers import PretrainedConfig
 from shardparity import compat
 from shardparity.catalog.recipes import recipe_for
 from shardparity.core.files import read_fixture
+from shardparity.core.plan import Plan
 from shardparity.core.spec import ModelSpec, Task
 
 LABEL_COUNT = 3
@@ -16,9 +17,14 @@ _HIGHEST_KEPT_TOKEN_ID = 100
 _SPARE_TOKEN_IDS = range(6, 20)
 
 
-def tiny_config(spec: ModelSpec, config_class: Any) -> Any:
-    recipe = copy.deepcopy(recipe_for(spec.model_type, spec.class_name).config)
-    values = _changes(config_class(), kept=set(recipe))
+def growth_for(plan: Plan) -> int:
+    """By how much widths and head counts grow, so that every tp rank gets two heads and a key-value head."""
+    return plan.tp // math.gcd(plan.tp, 2)
+
+
+def tiny_config(spec: ModelSpec, config_class: Any, growth: int = 1) -> Any:
+    recipe = recipe_for(spec.model_type, spec.class_name).grown(growth)
+    values = _changes(config_class(), set(recipe), growth)
     if spec.task is Task.CAUSAL_LM:
         if "is_decoder" in compat.config_fields(config_class):
             values["is_decoder"] = True
@@ -31,15 +37,15 @@ def tiny_config(spec: ModelSpec, config_class: Any) -> Any:
     return config
 
 
-def _changes(default: Any, kept: set[str]) -> dict[str, Any]:
+def _changes(default: Any, kept: set[str], growth: int) -> dict[str, Any]:
     """Only the fields that differ from the default, so that the config derives the others afresh."""
     names = [name for name in compat.config_fields(type(default)) if name not in kept]
     fields: dict[str, Any] = {name: getattr(default, name, None) for name in names}
-    sizes, bites = _rules()
+    sizes, bites = _rules(growth)
     changes: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, PretrainedConfig):
-            changes[name] = type(value)(**_changes(value, kept=set()))
+            changes[name] = type(value)(**_changes(value, set(), growth))
         elif name in sizes and type(value) is int:
             changes[name] = sizes[name]
         elif name in bites and value == bites[name]["neutral"]:
@@ -72,7 +78,9 @@ def _token_ids(default: Any, fields: dict[str, Any]) -> dict[str, int]:
 
 
 @cache
-def _rules() -> tuple[dict[str, int], dict[str, dict[str, Any]]]:
+def _rules(growth: int) -> tuple[dict[str, int], dict[str, dict[str, Any]]]:
     rules = read_fixture("shrink.toml")
-    sizes = {name: rule["value"] for rule in rules["sizes"] for name in rule["names"]}
+    sizes = {
+        name: rule["value"] * (growth if rule.get("grows") else 1) for rule in rules["sizes"] for name in rule["names"]
+    }
     return sizes, {name: rule for rule in rules["bites"] for name in rule["names"]}

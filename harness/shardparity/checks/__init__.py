@@ -3,8 +3,19 @@
 from importlib import import_module
 from typing import Any
 
-NAMES = ("forward", "roundtrip")
+from shardparity.core.plan import Plan
+
+_PLANS = {
+    "forward": (Plan.for_inference,),
+    "roundtrip": (Plan.for_training, Plan.for_inference),
+}
+NAMES = tuple(_PLANS)
 
 
 def load_check(name: str) -> Any:
     return import_module(f"{__name__}.{name}")
+
+
+def plans_of(name: str, plan: Plan) -> list[Plan]:
+    """The settings that a check runs under, of a plan that may have others for inference."""
+    return list({str(each): each for each in (choose(plan) for choose in _PLANS[name])}.values())

@@ -1,4 +1,4 @@
-"""Evidence that the model was split at all. Without it, agreement proves nothing.
+"""Evidence that the weights were split at all. Without it, agreement proves nothing.
 
 Weights are recognised by their contents, since a parallelizer may rename, wrap or re-register them.
 """
@@ -6,10 +6,10 @@ Weights are recognised by their contents, since a parallelizer may rename, wrap 
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardparity.compare.mesh import lines_along
 from shardparity.compare.observation import fingerprint
 from shardparity.core.plan import Plan
 from shardparity.core.results import Evidence
@@ -54,22 +54,11 @@ def weigh(plan: Plan, whole: Holding, ranks: list[Holding]) -> tuple[Evidence, s
     return evidence, _doubt(plan, whole, ranks)
 
 
-def lines_along(plan: Plan, axis: str) -> list[list[int]]:
-    """The groups of ranks that differ in this axis alone."""
-    ranks = np.arange(plan.world_size).reshape(tuple(plan.degrees.values()))
-    lines: list[list[int]] = (
-        np.moveaxis(ranks, list(plan.degrees).index(axis), -1).reshape(-1, plan.degrees[axis]).tolist()
-    )
-    return lines
-
-
 def _doubt(plan: Plan, whole: Holding, ranks: list[Holding]) -> str | None:
     weights = sum(held.elements for held in whole if held.bytes)
     if sum(_elements(rank) for rank in ranks) < weights * _LEAST_VISIBLE_SHARE:
         return "no split can be seen: the parallel model's parameters() list under half of the weights"
-    for axis in plan.degrees:
-        if axis == "dp":
-            return "no split can be seen along dp: the evidence for it is agreeing gradients, which are not compared"
+    for axis in (axis for axis in plan.degrees if axis != "dp"):
         if not any(_is_spread(whole, [ranks[rank] for rank in line]) for line in lines_along(plan, axis)):
             shares = ", ".join(f"{_bytes(rank) / max(_bytes(whole), 1):.0%}" for rank in ranks)
             return f"nothing was split along {axis}: no weight matrix is shared out, and the ranks hold {shares}"

@@ -1,37 +1,54 @@
 """Tensor parallelism leaves each rank with the attentions and cache of its own heads, which is no fault."""
 
+from typing import Any
+
 import torch
 
-from shardparity.compare.evidence import lines_along
+from shardparity.compare.mesh import lines_along
 from shardparity.compare.observation import Measured, Observation
 from shardparity.core.plan import Plan
 
 _HEAD_AXIS = 1
+# Rows, heads, tokens, and one or two more. Integers by head, such as hash buckets, may lack the last.
+_LEAST_AXES = 4
 
 
-def pool_heads(plan: Plan, reference: Observation, observations: list[Observation]) -> list[str]:
-    """Gives each rank its tp group's heads, side by side in rank order, wherever that makes the reference's shape.
+def pool_heads(plan: Plan, references: list[Observation], observations: list[Observation]) -> list[str]:
+    """Gives each rank its tp group's heads, side by side in rank order, wherever that makes its reference's shape.
 
     Returns the names of the values that were pooled.
     """
-    if plan.tp == 1:
-        return []
-    groups = lines_along(plan, "tp")
-    pooled = {}
-    for name, whole in reference.values.items():
-        if isinstance(whole, Measured) and whole.tensor.ndim == 4 and name != reference.main:
-            for group in ([observations[rank] for rank in members] for members in groups):
-                shares = [value.tensor for seen in group if isinstance(value := seen.values.get(name), Measured)]
-                if len(shares) == plan.tp and _make_up(shares, whole.tensor):
-                    pooled[name] = Measured(torch.cat(shares, _HEAD_AXIS))
-                    for seen in group:
-                        seen.values[name] = pooled[name]
+    pooled: dict[str, None] = {}
+    for members in lines_along(plan, "tp") if plan.tp > 1 else ():
+        reference, group = references[members[0]], [observations[rank] for rank in members]
+        for name, value in reference.values.items():
+            whole, shares = _tensor(value), [_tensor(seen.values.get(name)) for seen in group]
+            if name != reference.main and (copies := _copies_of_each_head(shares, whole)):
+                pooled[name] = None
+                for place, seen in enumerate(group):
+                    # Ranks that share a head are each judged on their own copy of it.
+                    side_by_side = torch.cat(shares[place % copies :: copies], _HEAD_AXIS)
+                    seen.values[name] = Measured(side_by_side) if isinstance(value, Measured) else side_by_side
     return list(pooled)
 
 
-def _make_up(shares: list[torch.Tensor], whole: torch.Tensor) -> bool:
+def _tensor(value: Any) -> Any:
+    return value.tensor if isinstance(value, Measured) else value
+
+
+def _copies_of_each_head(shares: list[Any], whole: Any) -> int:
+    """0 unless the shares make up the whole. Where there are fewer heads than ranks, neighbours have the same one."""
+    if not all(isinstance(tensor, torch.Tensor) for tensor in (whole, *shares)):
+        return 0
+    if whole.ndim < _LEAST_AXES - (not whole.is_floating_point()):
+        return 0
+
     def other_axes(tensor: torch.Tensor) -> tuple[torch.dtype, list[int]]:
         return tensor.dtype, [size for axis, size in enumerate(tensor.shape) if axis != _HEAD_AXIS]
 
-    alike = all(other_axes(share) == other_axes(whole) for share in shares)
-    return alike and sum(share.shape[_HEAD_AXIS] for share in shares) == whole.shape[_HEAD_AXIS]
+    if any(share.ndim != whole.ndim or other_axes(share) != other_axes(whole) for share in shares):
+        return 0
+    heads, held = whole.shape[_HEAD_AXIS], [share.shape[_HEAD_AXIS] for share in shares]
+    if sum(held) == heads:
+        return 1
+    return len(shares) // heads if heads > 1 and set(held) == {1} and len(shares) % heads == 0 else 0

@@ -9,12 +9,13 @@ from shardparity.core.results import Finding, Outcome, Verdict
 MAX_FINDINGS = 20
 
 
-def judge(baseline: Baseline, observations: list[Observation], doubt: str | None) -> Verdict:
-    """`doubt` says why the split is not evident, if it is not."""
-    ranks = [compare(baseline, seen, rank) for rank, seen in enumerate(observations) if not seen.absent]
+def judge(baselines: list[Baseline], observations: list[Observation], doubt: str | None) -> Verdict:
+    """Each rank has the baseline of its own rows. `doubt` says why the split is not evident, if it is not."""
+    ranks = [compare(baselines[rank], seen, rank) for rank, seen in enumerate(observations) if not seen.absent]
     failed = [finding for rank in ranks for finding in rank.failed]
     passed = [finding for rank in ranks for finding in rank.passed]
-    main, blind = baseline.observation.main, baseline.blind
+    baseline = baselines[-1]
+    main, blind = baseline.observation.main, list(dict.fromkeys(name for each in baselines for name in each.blind))
 
     notes = []
     if padded := list(dict.fromkeys(name for rank in ranks for name in rank.in_padding)):

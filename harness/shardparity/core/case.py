@@ -52,7 +52,7 @@ class Case:
         """The shell command that repeats this case alone."""
         settings, spec = self.settings, self.spec
         flags: list[tuple[str, Any]] = [("class", spec.class_name)] if spec.is_checkpoint else []
-        for axis, degree in self.plan.degrees.items():
+        for axis, degree in (self.plan.degrees or {"pp": 1}).items():
             flags.append((axis, degree) if axis in AXES else ("axis", f"{axis}={degree}"))
         flags += [(name, compact(value)) for name, value in self.plan.options.items()]
         flags += [("option", f"{name}={_as_json(value)}") for name, value in self.options.items()]

@@ -10,7 +10,7 @@ import yaml
 
 from shardparity.core.errors import UsageError
 from shardparity.core.files import decode_text, read_bytes
-from shardparity.core.plan import AXES, Plan
+from shardparity.core.plan import Plan
 from shardparity.core.section import FLAGS
 from shardparity.core.settings import Settings
 
@@ -33,13 +33,12 @@ def _overlay(settings: Settings, flags: dict[str, Any]) -> Settings:
     if "axis" in flags:
         plan["axes"] = _assignments(flags.pop("axis"), "--axis", "cp=2")
     options = settings.options | _assignments(flags.pop("option", []), "--option", "microbatches=4")
+    if "inference" in plan:
+        plan["inference"] = _assignments(plan["inference"], "--inference", "microbatches=1", as_json=False)
     # Degrees on the command line are the whole mesh, so that `--tp 2` means the same in every folder.
-    replaced = {*AXES, "axes"} if plan.keys() & {*AXES, "axes"} else set()
-    if replaced and settings.plan.degrees and str(plan.get("pp")) != str(settings.plan.pp):
-        replaced.add("layers_per_stage")
-    plan = settings.plan.model_dump(exclude_unset=True, exclude=replaced) | plan
+    overlaid = settings.plan.overlaid(Plan.parse(plan, FLAGS), FLAGS)
 
-    parsed = Settings.parse(flags | {"plan": Plan.parse(plan, FLAGS), "options": options}, FLAGS)
+    parsed = Settings.parse(flags | {"plan": overlaid, "options": options}, FLAGS)
     changes = {name: getattr(parsed, name) for name in parsed.model_fields_set}
     if "profile" in flags and "models" not in flags:
         changes["models"] = ()
@@ -48,14 +47,14 @@ def _overlay(settings: Settings, flags: dict[str, Any]) -> Settings:
     return settings.model_copy(update=changes)
 
 
-def _assignments(words: list[str], flag: str, example: str) -> dict[str, Any]:
+def _assignments(words: list[str], flag: str, example: str, as_json: bool = True) -> dict[str, Any]:
     values = {}
     for word in words:
         name, equals, text = word.partition("=")
         if not (name and equals):
             raise UsageError(f"{flag} takes NAME=VALUE, not '{word}'; write it like {flag} {example}")
         try:
-            values[name.strip()] = json.loads(text)
+            values[name.strip()] = json.loads(text) if as_json else text
         except ValueError:
             values[name.strip()] = text
     return values

@@ -43,7 +43,7 @@ def note_registering_module(name: str) -> None:
 
 
 def registering_modules() -> dict[str, str]:
-    """The name and file of each module that has registered a pipelined class in this process.
+    """The name and file of each module that has registered a pipelined class or a policy in this process.
 
     Ranks are other processes. Unless they load these too, they would test the generated class instead.
     """
@@ -56,6 +56,6 @@ def load_module_file(name: str, file: str) -> None:
         return
     spec = spec_from_file_location(name, file)
     if spec is None or spec.loader is None:
-        raise UsageError(f"the ranks cannot import '{name}', which registers a pipelined class; move it to a file")
+        raise UsageError(f"the ranks cannot import '{name}', which registers a class or a policy; move it to a file")
     sys.modules[name] = module = module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -19,6 +19,7 @@ ROWS = 5
 CHECKPOINT_ROWS = 3
 IGNORED = -100
 Arguments = dict[str, Any]
+_INDICES_INTO_THE_BATCH = {"sampled_negative_indices"}
 
 
 @dataclass
@@ -32,12 +33,32 @@ class Batch:
     def labelled(self) -> Arguments:
         return self.inputs | self.labels
 
+    @property
+    def rows(self) -> int:
+        tensors = (leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim)
+        return len(next(tensors, ()))
+
+    def dealt(self, replica: int, replicas: int) -> "Batch":
+        """One replica's rows. Replicas may get unequal numbers of them."""
+        rows = self.rows
+        if replicas == 1:
+            return self
+
+        def deal(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor[replica::replicas].clone() if tensor.shape[:1] == (rows,) else tensor
+
+        inputs, labels = tree_map_only(torch.Tensor, deal, (self.inputs, self.labels))
+        for name in _INDICES_INTO_THE_BATCH & labels.keys():
+            own, length = labels[name].shape[:2]
+            labels[name] = labels[name] % length + length * torch.arange(own)[:, None, None]
+        return Batch(inputs, labels, self.notes)
+
     def rolled(self, shift: int) -> "Batch":
         """The rows in another order: the same shapes, with other contents and padding in every place."""
-        tensors = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim]
+        rows = self.rows
 
         def roll(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.roll(shift, 0) if tensors and tensor.shape[:1] == tensors[0].shape[:1] else tensor
+            return tensor.roll(shift, 0) if tensor.shape[:1] == (rows,) else tensor
 
         inputs, labels = tree_map_only(torch.Tensor, roll, (self.inputs, self.labels))
         return Batch(inputs, labels, self.notes)

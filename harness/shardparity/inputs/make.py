@@ -12,8 +12,12 @@ from shardparity.inputs.labels import make_labels
 from shardparity.inputs.processors import Processors
 
 
-def make_batch(model: nn.Module, spec: ModelSpec, seed: int = 0, samples: Samples | None = None) -> Batch:
-    request = Request(model, spec.task, seed, CHECKPOINT_ROWS if spec.is_checkpoint else ROWS)
+def make_batch(
+    model: nn.Module, spec: ModelSpec, seed: int = 0, samples: Samples | None = None, replicas: int = 1
+) -> Batch:
+    # Two rows for each replica, and one more, so that they get unequal numbers.
+    rows = max(CHECKPOINT_ROWS if spec.is_checkpoint else ROWS, 2 * replicas + 1)
+    request = Request(model, spec.task, seed, rows)
     processors = Processors(request, spec.location, samples or Samples()) if spec.is_checkpoint else None
     return _assemble(request, processors)
 

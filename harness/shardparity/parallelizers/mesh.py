@@ -14,8 +14,10 @@ from shardparity.core.plan import Plan
 _MESHES: WeakKeyDictionary[dist.ProcessGroup, dict[str, DeviceMesh]] = WeakKeyDictionary()
 
 
-def mesh_for(plan: Plan, device: torch.device) -> DeviceMesh:
+def mesh_for(plan: Plan, device: torch.device) -> DeviceMesh | None:
     """Collective: every rank must call it."""
+    if not plan.degrees:
+        return None
     world = dist.group.WORLD
     if world is None or dist.get_world_size() != plan.world_size:
         present = dist.get_world_size() if world else 1

@@ -57,16 +57,20 @@ class PipelinedModel:
         return self._context is not None
 
     def parallelize(self, **options: Any) -> Self:
-        """Split in place. Every rank must call it."""
+        """Split in place. Every rank must call it. In eval mode, the plan's settings for inference apply."""
         if self.is_parallelized:
             raise UsageError("this model is already split; call deparallelize() first")
-        if not self.plan.degrees:
-            raise PlanError("the plan splits nothing; give it a degree above 1, such as Plan(pp=2)")
         module = cast(nn.Module, self)
-        device = join_world(next(module.parameters()).device)
+        plan = self.plan.for_training() if module.training else self.plan.for_inference()
+        if not plan.splits:
+            raise PlanError("the plan splits nothing; give it a degree above 1, such as Plan(pp=2)")
+        # Without a degree there is one stage, which the settings for each stage must fit.
+        plan = plan.replace(pp=plan.pp)
+        device = next(module.parameters()).device
+        device = join_world(device) if plan.degrees else device
         context = Context(
-            plan=self.plan,
-            mesh=mesh_for(self.plan, device),
+            plan=plan,
+            mesh=mesh_for(plan, device),
             device=device,
             example_inputs=self.example_inputs,
             options=options,

@@ -16,8 +16,12 @@ class Context:
     """What a parallelizer is told. Later releases may add fields."""
 
     plan: Plan
-    mesh: DeviceMesh
-    """One named dimension for each degree above 1, in the order pp, dp, fsdp, ep, tp, then further axes."""
+    """With the settings for training or for inference already chosen."""
+    mesh: DeviceMesh | None
+    """One named dimension for each degree above 1, in the order pp, dp, fsdp, ep, tp, then further axes.
+
+    None where there is no such degree, and the plan only serializes layers on one device.
+    """
     device: torch.device
     """This rank's device."""
     example_inputs: Mapping[str, Any] | None = None

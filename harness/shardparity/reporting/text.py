@@ -25,7 +25,7 @@ def plan_label(result: Result) -> str:
     options = (result.plan_options | result.options).items()
     return " ".join(
         [
-            *(f"{axis}{degree}" for axis, degree in result.plan.items()),
+            *(f"{axis}{degree}" for axis, degree in (result.plan or {"pp": 1}).items()),
             *(f"{k}={compact(v)}" for k, v in options),
         ]
     )

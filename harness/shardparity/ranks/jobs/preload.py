@@ -11,6 +11,7 @@ import_module("shardparity.compat").quieten()
 
 for _module in (
     "torch._dynamo",
+    "torch.distributed.fsdp",
     "transformers.modeling_utils",
     "transformers.modeling_layers",
     "transformers.generation.utils",

@@ -1,5 +1,6 @@
 """What each rank does."""
 
+import copy
 import gc
 import os
 import pickle
@@ -10,13 +11,18 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from shardparity.catalog.build import build
+from shardparity.catalog.tiny import growth_for
 from shardparity.checks import load_check
 from shardparity.checks.subject import Twin
 from shardparity.compare.evidence import Holding
+from shardparity.compare.mesh import replica_of
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
+from shardparity.compare.replicas import Gradients
+from shardparity.compare.slices import Read
 from shardparity.core.case import Case
 from shardparity.core.errors import ParityWarning
 from shardparity.inputs.batch import Batch
@@ -33,16 +39,20 @@ _NEVER = timedelta(days=20)
 class Briefing:
     batch: Batch
     impossible: dict[str, str]
+    has_gradients: bool
+    """The plan has replicas whose evidence is gradients, and the unsplit model can give some."""
 
 
 @dataclass
 class Report:
     observation: Observation
     holdings: list[Holding]
+    reads: set[Read]
+    gradients: Gradients
     notes: list[str]
 
 
-_prepared: list[Twin] = []
+_prepared: list[tuple[Twin, nn.Module | None]] = []
 
 
 def connect(folder: str, size: int, device: str) -> None:
@@ -63,39 +73,41 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
     settings, told = case.settings, pickle.loads(briefing)
     device, dtype = find_devices(settings.device).claim(dist.get_rank()), getattr(torch, settings.dtype)
     parallelizer = parallelizer_for(settings, registering)
+    batch = told.batch.dealt(replica_of(case.plan, dist.get_rank()), case.plan.replicas)
     context = Context(
         plan=case.plan,
         mesh=mesh_for(case.plan, device),
         device=device,
         # Not the batch that is judged, which a tracer could bake in unnoticed.
-        example_inputs=told.batch.to(device, dtype).rolled(-1).labelled,
+        example_inputs=batch.to(device, dtype).rolled(-1).labelled,
         options=case.options,
     )
-    _prepared[:] = [
-        Twin(
-            model=cast(build(case.spec, settings.seed, settings.attention).model, dtype).to(device),
-            batch=told.batch,
-            task=case.spec.task,
-            settings=settings,
-            dtype=dtype,
-            device=device,
-            impossible=told.impossible,
-            parallelizer=parallelizer,
-            context=context,
-        )
-    ]
+    model = cast(build(case.spec, settings.seed, settings.attention, growth_for(case.plan)).model, dtype).to(device)
+    twin = Twin(
+        model=model,
+        batch=batch,
+        task=case.spec.task,
+        settings=settings,
+        dtype=dtype,
+        device=device,
+        impossible=told.impossible,
+        parallelizer=parallelizer,
+        context=context,
+    )
+    _prepared[:] = [(twin, copy.deepcopy(model) if told.has_gradients else None)]
 
 
 def observe(case: Case) -> bytes:
-    twin = _prepared.pop()
+    twin, spare = _prepared.pop()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ParityWarning)
         observation = load_check(case.check).observe(twin)
+        gradients = {} if spare is None else twin.gradients_after_one_pass(spare)
     notes = [str(warning.message) for warning in caught if issubclass(warning.category, ParityWarning)]
     if find_devices(case.settings.device).are_shared(dist.get_world_size()):
         notes.append("there are fewer devices than ranks, so ranks shared them, over gloo")
-    report = pickle.dumps(Report(observation, twin.holdings, notes))
-    del twin
+    report = pickle.dumps(Report(observation, twin.holdings, twin.watch.reads, gradients, notes))
+    del twin, spare
     # A split model is full of cycles, and the next case needs its memory.
     gc.collect()
     return report

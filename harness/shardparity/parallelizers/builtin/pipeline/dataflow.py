@@ -31,6 +31,7 @@ class Dataflow(TorchDispatchMode):
         super().__init__()
         self._sources: WeakKeyDictionary[torch.UntypedStorage, frozenset[Source]] = WeakKeyDictionary()
         self._pinned: set[Source] = set()
+        self._is_on = False
 
     def mark(self, tensor: torch.Tensor, source: Source) -> None:
         self._add(tensor, frozenset([source]))
@@ -40,6 +41,25 @@ class Dataflow(TorchDispatchMode):
 
     def require(self, tensors: Iterable[torch.Tensor], user: str) -> None:
         _require(self._sources_of(tensors), user)
+
+    def saving_copies(self) -> contextlib.AbstractContextManager[Any]:
+        """What autograd keeps for the backward pass must not count as needed by the forward pass."""
+
+        def save(tensor: torch.Tensor) -> torch.Tensor:
+            if not self._sources_of([tensor]):
+                return tensor.detach()
+            with self.paused() if self._is_on else contextlib.nullcontext():
+                return tensor.detach().clone()
+
+        return torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor)
+
+    def __enter__(self) -> Any:
+        self._is_on = True
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        self._is_on = False
+        return super().__exit__(*error)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

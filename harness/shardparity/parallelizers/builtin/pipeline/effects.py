@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig
 
-from shardparity.parallelizers.builtin.pipeline.packing import pack, unpack
+from shardparity.parallelizers.builtin.packing import pack, unpack
 
 Path = str
 _OPAQUE = (nn.Module, PretrainedConfig, type, FunctionType, MethodType, ModuleType)
@@ -41,7 +41,8 @@ class Snapshot:
         }
         for path, version in self._versions.items():
             if self._objects[path]._version != version:
-                changes[path] = self._objects[path].detach()
+                # A view is another object, which travels, with the same storage and history.
+                changes[path] = self._objects[path][...]
         return pack((output, changes), self._paths)
 
     def repeat(self, description: bytes, tensors: Sequence[torch.Tensor], device: torch.device) -> Any:

@@ -17,6 +17,8 @@ class Layout:
     holders: dict[str, frozenset[int]]
     """A weight that several stages use is held by each of them."""
     unit_weights: dict[str, frozenset[str]]
+    copied: frozenset[str]
+    """The weights of which several stages hold the same rows."""
 
     @property
     def head(self) -> int:
@@ -31,7 +33,8 @@ class Layout:
         return all(stage in self.holders[name] for name in self.unit_weights[unit])
 
 
-def lay_out(model: nn.Module, units: Units, survey: Survey, layers_per_stage: list[int]) -> Layout:
+def lay_out(model: nn.Module, units: Units, survey: Survey, layers_per_stage: list[int], spread: set[str]) -> Layout:
+    """Every stage holds some rows of the weights that `spread` names."""
     stages = len(layers_per_stage)
     names = {id(weight): name for name, weight in model.named_parameters()}
     unit_weights = {
@@ -46,7 +49,7 @@ def lay_out(model: nn.Module, units: Units, survey: Survey, layers_per_stage: li
             holders[name].update(range(first, stages) if onwards else [first])
 
     # Every later stage runs the glue again, and so needs what the glue reads.
-    hold(survey.opening_weights, 0, onwards=True)
+    hold(survey.opening_weights | spread, 0, onwards=True)
     for call, stage in zip(survey.calls, _stages_of_calls(survey, layers_per_stage), strict=True):
         calls[call.unit].append(stage)
         hold(call.weights | unit_weights[call.unit], stage)
@@ -63,7 +66,8 @@ def lay_out(model: nn.Module, units: Units, survey: Survey, layers_per_stage: li
 
     everywhere = frozenset(range(stages))
     complete = {name: frozenset(holders[name]) or everywhere for name in names.values()}
-    return Layout(stages, dict(calls), complete, unit_weights)
+    copied = frozenset(name for name, held_on in complete.items() if len(held_on) > 1) - spread
+    return Layout(stages, dict(calls), complete, unit_weights, copied)
 
 
 def _stages_of_calls(survey: Survey, layers_per_stage: list[int]) -> list[int]:

@@ -1,17 +1,18 @@
 """Frees the weights of other stages, and gathers them again."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardparity.compare.observation import digest
+from shardparity.catalog.ends import Slot
+from shardparity.compare.observation import digest, to_host
 from shardparity.core.errors import UsageError
+from shardparity.parallelizers.builtin.patching import put_weight, slots_of
 from shardparity.parallelizers.builtin.pipeline.layout import Layout
-from shardparity.parallelizers.builtin.pipeline.wire import Wire
+from shardparity.parallelizers.builtin.wire import Wire
 
 
 class Placement:
@@ -21,17 +22,14 @@ class Placement:
     """
 
     def __init__(self, model: nn.Module, layout: Layout, wire: Wire, device: torch.device) -> None:
-        self._model, self._holders, self._wire = model, layout.holders, wire
+        self._model, self._layout, self._holders, self._wire = model, layout, layout.holders, wire
         self._weights = dict(model.named_parameters())
-        self._first_device = next(model.parameters()).device
         self._freed = [name for name in self._weights if wire.stage not in self._holders[name]]
-        names = {id(weight): name for name, weight in self._weights.items()}
-        self._slots: dict[str, list[tuple[nn.Module, str]]] = defaultdict(list)
-        for module in model.modules():
-            for slot, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-                self._slots[names[id(weight)]].append((module, slot))
+        slots = slots_of(model)
+        self._slots = {name: slots[weight] for name, weight in self._weights.items()}
 
-        self._digests = self._digest_copies()
+        self._digests: dict[str, str] = {}
+        self._senders = {name: min(stages) for name, stages in self._holders.items()}
         self._stand_ins: dict[torch.dtype, torch.Tensor] = {}
         for name in self._freed:
             weight = self._weights[name]
@@ -39,7 +37,6 @@ class Placement:
             weight.grad = None
             weight.data = self._stand_ins.setdefault(weight.dtype, fill).expand(weight.shape)
         self._show_freed(False)
-        model.to(device)
 
     @property
     def stand_ins(self) -> list[torch.Tensor]:
@@ -54,9 +51,21 @@ class Placement:
         finally:
             self._show_freed(False)
 
+    @property
+    def held(self) -> dict[str, list[Slot]]:
+        return {name: slots for name, slots in self._slots.items() if self._wire.stage in self._holders[name]}
+
+    def note_copies(self) -> None:
+        """Call it once the other splits are made, since they change the form of each copy."""
+        self._digests = self._digest_copies()
+
+    def settle_copies(self) -> None:
+        """Collective. Decides which copy of each shared weight wins, while the model can still stay split."""
+        self._senders = self._choose_senders()
+
     def gather(self) -> None:
         """Collective. Afterwards every rank has every weight and buffer, as changed while split."""
-        wire, senders = self._wire, self._senders()
+        wire, senders = self._wire, self._senders
         for stage in range(wire.stages):
             mine = stage == wire.stage
             names = [name for name, sender in senders.items() if sender == stage]
@@ -65,9 +74,8 @@ class Placement:
             for name, (value, trainable) in () if mine else received.items():
                 self._receive(name, value, trainable)
         self._show_freed(True)
-        self._model.to(self._first_device)
 
-    def _senders(self) -> dict[str, int]:
+    def _choose_senders(self) -> dict[str, int]:
         """Of several copies, the one that changed. Refuses weights whose copies changed in different ways."""
         changed = {name: now for name, now in self._digest_copies().items() if now != self._digests.get(name)}
         senders = {name: min(stages) for name, stages in self._holders.items()}
@@ -83,15 +91,15 @@ class Placement:
         return senders
 
     def _digest_copies(self) -> dict[str, str]:
-        shared = [name for name, stages in self._holders.items() if len(stages) > 1 and self._wire.stage in stages]
-        copies = {name: self._current(name) for name in shared} | dict(self._model.named_buffers())
-        return {name: f"{digest(tensor.cpu())} {tensor.requires_grad}" for name, tensor in copies.items()}
+        """Collective. Of the whole weight, so that all ranks of a stage come to the same decision."""
+        copies = {name: self._current(name) for name in self.held if name in self._layout.copied}
+        copies |= dict(self._model.named_buffers())
+        return {name: f"{digest(to_host(tensor))} {tensor.requires_grad}" for name, tensor in copies.items()}
 
     def _current(self, name: str) -> Any:
         if name not in self._weights:
             return self._model.get_buffer(name)
-        module, slot = self._slots[name][0]
-        return module._parameters[slot]
+        return self._slots[name][0].weight
 
     def _receive(self, name: str, value: torch.Tensor, trainable: bool) -> None:
         if name in self._weights:
@@ -104,5 +112,4 @@ class Placement:
 
     def _show_freed(self, shown: bool) -> None:
         for name in self._freed:
-            for module, slot in self._slots[name]:
-                module._parameters[slot] = self._weights[name] if shown else None
+            put_weight(self._slots[name], self._weights[name] if shown else None)

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
+from transformers import Cache
 
 from shardparity.core.errors import ParityWarning, one_line
+from shardparity.parallelizers.builtin.patching import Forward
+from shardparity.parallelizers.builtin.pipeline.backward import Backward, Leaves
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.microbatches import Arguments, Axes, find_axes, join, split_rows
 from shardparity.parallelizers.builtin.pipeline.replay import Replay, Site
+from shardparity.parallelizers.builtin.pipeline.spread import MissingRowsError, Service
 from shardparity.parallelizers.builtin.pipeline.stage import TapeStage
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
-from shardparity.parallelizers.builtin.pipeline.units import Forward
-from shardparity.parallelizers.builtin.pipeline.wire import Wire
+from shardparity.parallelizers.builtin.wire import Wire
 
 
 class Relay:
@@ -25,13 +29,23 @@ class Relay:
         self._axes: dict[str, Axes] = {}
         self._indivisible: set[str] = set()
 
-    def run(self, call: Arguments, training: bool) -> Any:
+    def run(self, call: Arguments, training: bool, service: Service, leaves: Leaves | None) -> Any:
+        """`leaves` are given where the output is to carry gradients."""
+        self._service, self._leaves = service, leaves
+        try:
+            return self._run(call, training)
+        finally:
+            del self._service, self._leaves
+
+    def _run(self, call: Arguments, training: bool) -> Any:
         rows = split_rows(call.rows, self._microbatches)
         # In training mode, micro-batches would change batch statistics and disagree on LayerDrop.
         if training or len(rows) == 1 or call.kind in self._indivisible:
             return self._whole(call, seed=int(torch.randint(2**48, ())) if training else None)
         try:
             return self._in_parts(call, rows)
+        except MissingRowsError:
+            raise
         except Exception as error:
             reason = one_line(error)
         # If the arguments are at fault, and not the cutting, the error returns here.
@@ -86,21 +100,28 @@ class Relay:
                 own_errors.append(error)
                 return Failure(wire.stage, error)
 
+        def step(index: int, tape: Tape) -> Any:
+            backward.receive(index, tape)
+            made = work(index, tape)
+            if not self._is_last:
+                backward.send(index, made)
+            return made
+
+        backward = Backward(wire, self._leaves or Leaves(), self._service, count)
         if count not in self._stages:
             self._stages[count] = TapeStage(wire, count)
-        made = self._stages[count].run(lambda index, tape: attempt(lambda: work(index, tape or blank), [tape]))
+        made = self._stages[count].run(lambda index, tape: attempt(lambda: step(index, tape or blank), [tape]))
 
         output = attempt(lambda: conclude(made), made) if self._is_last else None
-        record = attempt(lambda: before.record(output), [output]) if self._is_last else None
-        record = wire.broadcast(record, wire.stages - 1)
+        record = attempt(lambda: _record(before, call, output), [output]) if self._is_last else None
+        record = self._service.until_answered(record)
         if isinstance(record, Failure):
             before.restore()
-            if record.stage == wire.stage:
-                # This one still has its traceback.
-                raise own_errors[0]
-            record.error.add_note(f"Raised on pipeline stage {record.stage}.")
-            raise record.error
-        description, tensors = record
+            # A stage's own error still has its traceback.
+            raise own_errors[0] if record.stage == wire.stage else record.noted()
+        description, tensors, differentiable = record
+        if self._leaves is not None:
+            return before.repeat(description, backward.link(tensors, differentiable), self._site.device)
         return output if self._is_last else before.repeat(description, tensors, self._site.device)
 
     def _advance(self, tape: Tape, call: Arguments) -> Tape:
@@ -109,3 +130,11 @@ class Relay:
     def _finish(self, tape: Tape, call: Arguments) -> Any:
         arguments = (call.args, call.kwargs)
         return Replay(self._site, tape).finish(lambda: self._forward(*call.args, **call.kwargs), arguments)
+
+
+def _record(before: Snapshot, call: Arguments, output: Any) -> tuple[bytes, list[torch.Tensor], list[bool]]:
+    """A cache carries no gradients: they would lead a later call's backward pass into this one on some stages alone."""
+    description, tensors = before.record(output)
+    caches = [leaf for leaf in tree_leaves((output, call.args, call.kwargs)) if isinstance(leaf, Cache)]
+    cached = {id(tensor) for tensor in Snapshot(caches).tensors}
+    return description, tensors, [tensor.requires_grad and id(tensor) not in cached for tensor in tensors]

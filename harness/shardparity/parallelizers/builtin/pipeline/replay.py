@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from shardparity import compat
-from shardparity.parallelizers.builtin.pipeline.agreement import own_random_stream
+from shardparity.parallelizers.builtin.agreement import own_random_stream
+from shardparity.parallelizers.builtin.patching import Forward
 from shardparity.parallelizers.builtin.pipeline.dataflow import Dataflow, Source
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.layout import Layout
 from shardparity.parallelizers.builtin.pipeline.tape import Absent, Entry, Tape
-from shardparity.parallelizers.builtin.pipeline.units import Forward, Units, intercepting
+from shardparity.parallelizers.builtin.pipeline.units import Units, intercepting
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Replay:
         for stand_in in self._site.stand_ins:
             self._flow.mark(stand_in, Source("a weight of another stage", None))
         own_stream = own_random_stream(self._site.device, enabled=self._received.seed is not None)
-        with own_stream, intercepting(self._site.units, self._call):
+        with own_stream, intercepting(self._site.units, self._call), self._flow.saving_copies():
             self._reseed()
             with self._flow:
                 yield
@@ -108,7 +109,7 @@ class Replay:
         if self._reach != self._site.layout.head:
             description, tensors = before.record(output)
             # Copies, since the glue may write into what it is given.
-            self._write(unit, description, tensors, [tensor.detach().clone() for tensor in tensors])
+            self._write(unit, description, tensors, [tensor.clone() for tensor in tensors])
         return output
 
     def _write(self, unit: str, description: bytes, tensors: list[torch.Tensor], values: list[Any]) -> None:
@@ -127,7 +128,7 @@ class Replay:
             Entry(unit, description, [keep(absent, source()) for absent, source in slots])
             for unit, description, slots in self._written
         ]
-        return Tape(entries, self._received.seed)
+        return Tape(entries, self._received.seed).noting_gradients()
 
     def _reseed(self) -> None:
         """A replayed call draws nothing, so each stretch of glue starts from a seed of its own."""

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-from shardparity.parallelizers.builtin.pipeline.wire import Parcel, Wire
+from shardparity.parallelizers.builtin.wire import Parcel, Wire
 
 Work = Callable[[int, Any], Any]
 """From a micro-batch's number and what the previous stage made of it, to what this stage makes of it."""

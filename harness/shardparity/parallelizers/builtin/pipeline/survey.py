@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_map_only
 
 from shardparity.core.errors import PlanError, one_line
 from shardparity.inputs.make import example_inputs
-from shardparity.parallelizers.builtin.pipeline.units import Forward, find_units, intercepting
+from shardparity.parallelizers.builtin.patching import Forward
+from shardparity.parallelizers.builtin.pipeline.units import find_units, intercepting
 
 _HARMLESS_WEIGHT = 0.01
 

@@ -1,7 +1,7 @@
 """What passes from stage to stage."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +31,15 @@ class Tape:
     entries: list[Entry]
     seed: int | None = None
     """In training mode, the seed from which every stage draws the same dropout in the glue."""
+    differentiable: tuple[bool, ...] = ()
+    """For each of `tensors`, whether the stage that sent it wants its gradient."""
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [item for entry in self.entries for item in entry.tensors if isinstance(item, torch.Tensor)]
+
+    def noting_gradients(self) -> "Tape":
+        return replace(self, differentiable=tuple(tensor.requires_grad for tensor in self.tensors))
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,10 @@ class Failure:
 
     stage: int
     error: Exception
+
+    def noted(self) -> Exception:
+        self.error.add_note(f"Raised on pipeline stage {self.stage}.")
+        return self.error
 
     def __reduce__(self) -> tuple[type["Failure"], tuple[int, Exception]]:
         try:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-Forward = Callable[..., Any]
+from shardparity.parallelizers.builtin.patching import Forward, wrap_method
+
 Handler = Callable[[str, Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -45,19 +46,6 @@ def find_units(model: nn.Module) -> Units:
     # Beside attention blocks, a stack of convolutions or norms is not what anyone means by layers.
     attending = [stack for stack in stacks if any(_attends(by_name[name]) for name in stack)]
     return Units(by_name, frozenset(name for stack in attending or stacks for name in stack))
-
-
-def wrap_method(module: nn.Module, wrap: Callable[[Forward], Forward], name: str = "forward") -> Callable[[], None]:
-    """Wraps a method of this one instance, keeping its signature, and returns how to undo that."""
-    own, original = vars(module).get(name), getattr(module, name)
-    vars(module)[name] = functools.wraps(original)(wrap(original))
-
-    def undo() -> None:
-        del vars(module)[name]
-        if own is not None:
-            vars(module)[name] = own
-
-    return undo
 
 
 @contextlib.contextmanager

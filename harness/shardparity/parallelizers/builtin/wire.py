@@ -1,4 +1,4 @@
-"""Moves objects that hold tensors between the ranks of a pipeline."""
+"""Moves objects that hold tensors between the ranks along one axis of the mesh, here called stages."""
 
 import pickle
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardparity.compare.observation import as_bytes
-from shardparity.parallelizers.builtin.pipeline.packing import pack, unpack
+from shardparity.parallelizers.builtin.packing import pack, unpack
 
 
 @dataclass
@@ -53,6 +53,17 @@ class Wire:
     def expect(self, stage: int) -> Parcel:
         """Waits for a header, and returns a parcel whose buffers are ready to be received into."""
         return self._receive_header(lambda part: dist.recv(part, self.peer(stage), self.group))
+
+    def send(self, item: Any, stage: int) -> None:
+        parcel = self.wrap(item)
+        for part in (*self._framed(parcel.header), *parcel.payload):
+            dist.send(part, self.peer(stage), self.group)
+
+    def receive(self, stage: int) -> Any:
+        parcel = self.expect(stage)
+        for part in parcel.payload:
+            dist.recv(part, self.peer(stage), self.group)
+        return self.unwrap(parcel)
 
     def broadcast(self, item: Any, stage: int) -> Any:
         def share(part: torch.Tensor) -> None:

@@ -1,7 +1,8 @@
-"""Stages compute one model's answer to one batch only if the ranks start alike."""
+"""Ranks compute one model's answer to one batch only if the ranks start alike."""
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from transformers import PretrainedConfig
 
 from shardparity.compare.observation import digest, fingerprint
 from shardparity.core.errors import UsageError
-from shardparity.parallelizers.builtin.pipeline.microbatches import Arguments
-from shardparity.parallelizers.builtin.pipeline.wire import Wire
+from shardparity.parallelizers.builtin.patching import Forward, Undo, around, wrap_method
+from shardparity.parallelizers.builtin.wire import Wire
 
 
 def adopt_first_weights(model: nn.Module, wire: Wire) -> None:
@@ -25,16 +26,16 @@ def adopt_first_weights(model: nn.Module, wire: Wire) -> None:
         weights[name].data = value.detach().to(weights[name].device)
 
 
-def require_same_call(call: Arguments, wire: Wire) -> None:
+def require_same_call(named: Iterable[tuple[str, Any]], wire: Wire) -> None:
     def describe(value: Any) -> str:
         if not isinstance(value, torch.Tensor):
             return ""
         # One token is a difference that a sample would miss.
         return fingerprint(value) if value.is_floating_point() else digest(value.cpu())
 
-    own = sorted((name, describe(value)) for name, value in call.named())
+    own = sorted((name, describe(value)) for name, value in named)
     if any(other != own for other in wire.exchange(own)):
-        raise UsageError("the ranks passed different arguments; give every stage of a pipeline the same batch")
+        raise UsageError("the ranks passed different arguments; give one batch to all the pp and tp ranks of a replica")
 
 
 @contextlib.contextmanager
@@ -44,6 +45,24 @@ def same_draws(wire: Wire, device: torch.device) -> Iterator[None]:
     with own_random_stream(device):
         torch.manual_seed(seed)
         yield
+
+
+def act_as_one(model: nn.Module, wire: Wire, device: torch.device, undo: Undo) -> None:
+    """For ranks that all work on one call: they must be given the same, and drop out the same features."""
+    names = list(inspect.signature(model.forward).parameters)
+
+    def call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        require_same_call([*zip(names, args, strict=False), *kwargs.items()], wire)
+        with same_draws(wire, device) if model.training else contextlib.nullcontext():
+            return forward(*args, **kwargs)
+
+    undo.callback(around(model, call))
+    sample_alike(model, wire, device, undo)
+
+
+def sample_alike(model: nn.Module, wire: Wire, device: torch.device, undo: Undo) -> None:
+    if hasattr(model, "generate"):
+        undo.callback(wrap_method(model, same_draws(wire, device), "generate"))
 
 
 def own_random_stream(device: torch.device, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:

@@ -1,0 +1,47 @@
+"""Evidence of data parallelism: replicas that were given different rows end up with the same gradients.
+
+Without it, any model that was merely copied to each rank would pass.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+
+from shardparity.compare.mesh import lines_along
+from shardparity.compare.observation import fingerprint
+from shardparity.core.plan import Plan
+
+Gradients = dict[str, str]
+"""A fingerprint of each gradient that one rank has, leaving out those that are zero."""
+
+
+def something_to_differentiate(output: Any) -> torch.Tensor | None:
+    """Of the loss where there is one, since it comes first."""
+    tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad)
+    first = next(tensors, None)
+    # Not a plain sum or square, which a final norm would make constant.
+    return None if first is None else first.float().sin().sum()
+
+
+def gradients_of(model: nn.Module) -> Gradients:
+    every = ((name, weight.grad) for name, weight in model.named_parameters() if weight.grad is not None)
+    local = ((name, each.to_local() if isinstance(each, DTensor) else each) for name, each in every)
+    return {name: fingerprint(gradient.to_dense()) for name, gradient in local if gradient.to_dense().any()}
+
+
+def doubt_replicas(plan: Plan, ranks: list[Gradients]) -> str | None:
+    if plan.dp == 1:
+        return None
+    if not any(ranks):
+        return "no split can be seen along dp: the evidence for it is agreeing gradients, and the twin gave none"
+    for first, *others in lines_along(plan, "dp"):
+        for other in others:
+            if differing := sorted(name for name, _ in ranks[first].items() ^ ranks[other].items()):
+                return (
+                    f"nothing ties the replicas along dp: after a backward pass on different rows, "
+                    f"ranks {first} and {other} have different gradients for {differing[0]}"
+                )
+    return None

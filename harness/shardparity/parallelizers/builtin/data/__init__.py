@@ -1,0 +1,1 @@
+"""Data parallelism: replicas that work on different rows, and average their gradients."""

@@ -1,0 +1,92 @@
+"""Changes to a model that can be taken back: wrapped methods, and values swapped in for the length of a call."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardparity.catalog.ends import Slot
+
+Forward = Callable[..., Any]
+Attribute = tuple[Any, str, Any]
+"""An object, the name of one of its attributes, and a value for it."""
+Undo = contextlib.ExitStack
+"""Collects how to take each change back. Closing it does so, the last change first."""
+
+
+def wrap_method(module: nn.Module, wrap: Callable[[Forward], Forward], name: str = "forward") -> Callable[[], None]:
+    """Wraps a method of this one instance, keeping its signature, and returns how to undo that."""
+    own, original = vars(module).get(name), getattr(module, name)
+    vars(module)[name] = functools.wraps(original)(wrap(original))
+
+    def undo() -> None:
+        del vars(module)[name]
+        if own is not None:
+            vars(module)[name] = own
+
+    return undo
+
+
+def around(module: nn.Module, call: Callable[..., Any], name: str = "forward") -> Callable[[], None]:
+    """Has `call(original, *args, **kwargs)` answer for the method."""
+    return wrap_method(module, lambda original: lambda *args, **kwargs: call(original, *args, **kwargs), name)
+
+
+def slots_of(model: nn.Module) -> dict[nn.Parameter, list[Slot]]:
+    """Each weight, with every place that holds it."""
+    slots: dict[nn.Parameter, list[Slot]] = {}
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            slots.setdefault(weight, []).append(Slot(module, name))
+    return slots
+
+
+def put_weight(slots: list[Slot], weight: Any) -> None:
+    for module, name in slots:
+        module._parameters[name] = weight
+
+
+def refill(weight: nn.Parameter, slots: list[Slot]) -> None:
+    """Collective. Gathers what is in the slots into the weight that was there, which still has its hooks."""
+    now = slots[0].weight
+    value = (now.full_tensor() if isinstance(now, DTensor) else now).detach()
+    weight.data = value.to(weight.device, memory_format=torch.contiguous_format, copy=True)
+    put_weight(slots, weight.requires_grad_(now.requires_grad))
+
+
+@contextlib.contextmanager
+def using_weights(weights: Mapping[Slot, torch.Tensor]) -> Iterator[None]:
+    before = {slot: slot.weight for slot in weights}
+    for slot, weight in weights.items():
+        put_weight([slot], weight)
+    try:
+        yield
+    finally:
+        for slot, weight in before.items():
+            put_weight([slot], weight)
+
+
+@contextlib.contextmanager
+def using_attributes(values: Sequence[Attribute]) -> Iterator[None]:
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in values]
+    for owner, name, value in values:
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for owner, name, value in before:
+            setattr(owner, name, value)
+
+
+def first_of(output: Any) -> torch.Tensor:
+    """A layer's result, which a few layers return at the head of a tuple."""
+    result: torch.Tensor = output[0] if isinstance(output, tuple) else output
+    return result
+
+
+def with_first(output: Any, result: torch.Tensor) -> Any:
+    return (result, *output[1:]) if isinstance(output, tuple) else result

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from shardparity import cli
+from shardparity import cli, matrix
 from shardparity.ranks.pool import Pool
 
 ROOT = Path(__file__).parents[1]
@@ -49,8 +49,10 @@ def folder(tmp_path, monkeypatch):
 def shardparity(folder, monkeypatch, capsys):
     """The command, run in this process so that every test shares one fork server. Its ranks are real."""
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(matrix, "DEFAULT_CHECKS", ("forward", "roundtrip"))
 
     def run(*words):
+        """Unless `--checks` is given, only the two quickest checks are run."""
         out = folder / "run.json"
         out.unlink(missing_ok=True)
         words = [str(word) for word in words]

@@ -141,9 +141,9 @@ def test_the_quick_profile_has_every_family_and_task():
 
 def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
     size = len(profile())
-    monkeypatch.setattr(checks, "NAMES", checks.NAMES[:2])
+    assert len({(case.check, case.plan) for case in profile()}) == 3 * len(checks.NAMES)
+    monkeypatch.setattr(matrix, "DEFAULT_CHECKS", checks.NAMES[:2])
     assert len(profile()) == size
-    assert {case.check for case in profile()} == set(checks.NAMES)
 
 
 def test_the_full_profile_has_every_class_under_each_split():

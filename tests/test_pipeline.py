@@ -100,6 +100,7 @@ def test_what_crosses_a_cut_does_not_grow_with_depth(on_ranks):
         on_each_rank.changes_come_back,
         on_each_rank.conflicting_copies_are_refused,
         on_each_rank.awkward_glue,
+        on_each_rank.misuse_is_refused,
     ],
 )
 def test_script_holds_on_both_ranks(on_ranks, script):
@@ -116,11 +117,6 @@ def test_ranks_seeded_apart_sample_the_same_tokens(on_ranks):
     first, second = on_ranks(2, on_each_rank.sampling_agrees_between_ranks)
     assert first == second
     assert first[0] != first[1]
-
-
-def test_misuse_is_refused_and_saves_nothing(on_ranks, tmp_path):
-    on_ranks(2, on_each_rank.misuse_is_refused, tmp_path / "saved")
-    assert not (tmp_path / "saved").exists()
 
 
 @pytest.mark.parametrize("class_name", ["T5ForConditionalGeneration", "HubertForCTC"])

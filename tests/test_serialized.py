@@ -79,3 +79,9 @@ def test_slices_that_a_model_cannot_have_are_unsupported(shardparity, words, rea
 def test_a_pass_needs_calls_on_slices(shardparity, split, flag, count, outcome):
     finished = shardparity("check", "GPT2LMHeadModel", "--pp", 1, flag, count, "--parallelizer", f"splits:{split}")
     assert finished.result["outcome"] == outcome
+
+
+def test_every_table_must_be_sliced(shardparity):
+    words = ("--pp", 1, "--embedding-slices", 2, "--parallelizer", "splits:one_of_two_tables_in_slices")
+    result = shardparity("check", "FSMTModel", *words).result
+    assert (result["outcome"], "decoder.embed_tokens was computed whole" in result["message"]) == ("inconclusive", True)

@@ -143,6 +143,7 @@ def test_a_policy_that_does_not_fit_its_class_is_refused(shardparity):
     ("declared", "words"),
     [
         ({}, "splits nothing"),
+        ({"column": "a", "row": "b", "heads": 4}, "heads of the policy 'mine' cannot be 4"),
         ({"column": "a"}, "both column and row"),
         ({"column": "a", "row": "a"}, "two roles"),
         ({"column": "a", "row": "b", "fused": {"c": 3}}, "does not split it"),
@@ -151,3 +152,13 @@ def test_a_policy_that_does_not_fit_its_class_is_refused(shardparity):
 def test_a_policy_that_cannot_be_right_is_refused(declared, words):
     with pytest.raises(UsageError, match=words):
         Policy(name="mine", **declared)
+
+
+def test_only_attentions_and_caches_may_be_a_ranks_own_part(shardparity):
+    words = ("--tp", 2, "--parallelizer", "splits:half_the_channels_of_each_state")
+    assert shardparity("check", "ConvNextForImageClassification", *words).outcomes == ["mismatch"]
+
+
+def test_a_registered_policy_that_fits_nothing_is_noted(shardparity):
+    result = shardparity("check", "GPT2Model", "--tp", 2, "--imports", "own_policy", "--checks", "forward").result
+    assert "registered policies that fit nothing here: mixer" in result["notes"]

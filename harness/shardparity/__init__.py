@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardparity.core.errors import ParityWarning, UsageError
     from shardparity.core.plan import Plan
+    from shardparity.core.training import Training
     from shardparity.parallelizers.builtin.tensor.lookup import available_policies, policies_for, register_policy
     from shardparity.parallelizers.builtin.tensor.policy import Policy
     from shardparity.parallelizers.pipelined import PipelinedModel
     from shardparity.parallelizers.protocol import Context, Parallelizer
     from shardparity.parallelizers.registry import model_pairs, pipelined_class, register_pipelined
+    from shardparity.parallelizers.training.trainer import Trainer
 
 __all__ = [
     "Context",
@@ -23,6 +25,8 @@ __all__ = [
     "PipelinedModel",
     "Plan",
     "Policy",
+    "Trainer",
+    "Training",
     "UsageError",
     "available_policies",
     "model_pairs",
@@ -39,6 +43,8 @@ _HOMES = {
     "PipelinedModel": "parallelizers.pipelined",
     "Plan": "core.plan",
     "Policy": "parallelizers.builtin.tensor.policy",
+    "Trainer": "parallelizers.training.trainer",
+    "Training": "core.training",
     "UsageError": "core.errors",
     "available_policies": "parallelizers.builtin.tensor.lookup",
     "model_pairs": "parallelizers.registry",

@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, groupby, islice
+from itertools import cycle, groupby
 from typing import Any
 
 from shardparity import checks
-from shardparity.core.case import Case
+from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.errors import UsageError, way_out
 from shardparity.core.files import read_fixture
 from shardparity.core.plan import Plan
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec, Reading, Task
+from shardparity.core.training import Training
 
+DEFAULT_CHECKS = checks.NAMES
 DEFAULT_PLAN = Plan(pp=2)
 FULL_PLANS = (Plan(tp=2), Plan(fsdp=2))
 FULL_PLANS_A_FAMILY = (Plan(pp=4), Plan(pp=1, embedding_slices=3, projection_slices=3))
@@ -36,7 +38,7 @@ class Selection:
 class Matrix:
     def __init__(self, settings: Settings, ask: Ask, lacking: Iterable[str]) -> None:
         self._settings, self._ask = settings, ask
-        self._checks = list(dict.fromkeys(settings.checks)) or [name for name in checks.NAMES if name not in lacking]
+        self._checks = list(dict.fromkeys(settings.checks)) or [name for name in DEFAULT_CHECKS if name not in lacking]
 
     def for_model(self, model: str, class_name: str | None) -> Selection:
         reading: Reading = self._ask(".catalog.resolve:resolve", model, class_name)
@@ -60,15 +62,18 @@ class Matrix:
         return _selection(cases, [f"{model} is {reading.description}" for model, reading in readings.items()])
 
     def _quick(self, specs: list[ModelSpec]) -> list[Case]:
-        turns = cycle(self._checks)
-        count = len(self._checks) if self._settings.checks else min(len(self._checks), QUICK_CHECKS_A_CLASS)
+        """Each class takes the checks that its plan has had least often so far."""
+        count = len(self._checks) if self._settings.checks else QUICK_CHECKS_A_CLASS
         # A plan's own settings are for the default plan.
         plans = cycle([DEFAULT_PLAN] if self._settings.plan.options else QUICK_PLANS)
-        return [
-            case
-            for spec in representatives(specs, QUICK_CLASSES_A_FAMILY)
-            for case in self._cases([spec], next(plans), list(islice(turns, count)))
-        ]
+        cases: list[Case] = []
+        taken: Counter[tuple[Plan, str]] = Counter()
+        for spec, plan in zip(representatives(specs, QUICK_CLASSES_A_FAMILY), plans, strict=False):
+            fitting = (name for name in self._checks if checks.applies(name, spec))
+            names = [name for _, name in sorted((taken[plan, name], name) for name in fitting)[:count]]
+            taken.update((plan, name) for name in names)
+            cases += self._cases([spec], plan, names) if names else []
+        return cases
 
     def _pretrained(self) -> Selection:
         settings = self._settings
@@ -101,10 +106,12 @@ class Matrix:
         plan = settings.plan if settings.plan.names_mesh else default.overlaid(settings.plan)
         _require_a_split(plan)
         options = (options or {}) | settings.options
+        pairs = [(spec, check) for spec in specs for check in names or self._checks]
+        # Where no check that was asked for applies, the cases stay, to say why they are unavailable.
+        pairs = [(spec, check) for spec, check in pairs if checks.applies(check, spec)] or pairs
         return [
-            Case(spec, chosen, check, options, settings)
-            for spec in specs
-            for check in names or self._checks
+            Case(spec, _fitted(chosen, check, settings.training), check, options, settings)
+            for spec, check in pairs
             for chosen in checks.plans_of(check, plan)
         ]
 
@@ -118,10 +125,20 @@ def validate(settings: Settings) -> None:
         _require_a_split(settings.plan)
 
 
+def _fitted(plan: Plan, check: str, training: Training) -> Plan:
+    """Refuses training settings that the plan cannot have. ZeRO's third stage is FSDP, over all the replicas."""
+    if check not in TRAINING_CHECKS:
+        return plan
+    if training.stage_inputs is not None and len(training.stage_inputs) != plan.pp:
+        raise UsageError(f"training.stage_inputs needs one list for each of the {plan.pp} pp ranks; correct it")
+    if training.zero and (plan.replicas if training.zero == 3 else plan.dp) == 1:
+        raise UsageError(f"ZeRO stage {training.zero} shares state out among replicas; add --dp 2 to the plan")
+    return plan.replace(dp=1, fsdp=plan.replicas) if training.zero == 3 else plan
+
+
 def _require_a_split(plan: Plan) -> None:
-    for name, each in (("plan", plan), ("inference plan", plan.for_inference())):
-        if not each.splits:
-            raise UsageError(f"the {name} splits nothing, since every degree is 1; give one above 1, such as --pp 2")
+    if not (plan.splits or plan.for_inference().splits):
+        raise UsageError("the plan splits nothing, since every degree is 1; give one above 1, such as --pp 2")
 
 
 def representatives(specs: Sequence[ModelSpec], count: int, heads_first: bool = False) -> list[ModelSpec]:

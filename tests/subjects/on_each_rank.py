@@ -181,12 +181,12 @@ def conflicting_copies_are_refused():
     assert twin.deparallelize().transformer.wte.weight.eq(7).all()
 
 
-def misuse_is_refused(folder):
+def misuse_is_refused():
     plain, twin, _ = pair("T5ForConditionalGeneration")
     with pytest.raises(UsageError, match="already split"):
         twin.parallelize()
     with pytest.raises(UsageError, match="deparallelize"):
-        twin.save_pretrained(folder)
+        copy.deepcopy(twin)
     other_stages = twin.decoder.block[3] if dist.get_rank() == 0 else twin.encoder.block[0]
     with pytest.raises(RuntimeError, match="on another stage"):
         other_stages(torch.zeros(1, 1, 48))

@@ -339,3 +339,21 @@ def shared_key_value_heads(model, mesh, spoil_a_copy=False):
     if spoil_a_copy:
         model.register_forward_hook(spoil)
     return model
+
+
+def one_of_two_tables_in_slices(model, mesh):
+    table = model.get_encoder().embed_tokens
+    first, second = table.weight.split(106)
+    table.forward = lambda ids: torch.where(
+        (ids < 106)[..., None], F.embedding(ids.clamp(max=105), first), F.embedding((ids - 106).clamp(min=0), second)
+    )
+    return model
+
+
+def half_the_channels_of_each_state(model, mesh):
+    def halve(_, args, output):
+        if output.hidden_states:
+            output.hidden_states = tuple(each.chunk(2, 1)[dist.get_rank()] for each in output.hidden_states)
+
+    model.register_forward_hook(halve)
+    return parallelize_module(model, mesh, {"classifier": RowwiseParallel(input_layouts=Replicate())})

@@ -8,14 +8,14 @@ from torch.distributed.tensor import DTensor
 
 from shardparity import Plan, pipelined_class
 from shardparity.catalog.classes import find_class, load_class
-from shardparity.catalog.dropout import without_dropout
+from shardparity.catalog.steadying import for_training
 from shardparity.catalog.tiny import growth_for, tiny_config
+from shardparity.catalog.units import find_units
 from shardparity.catalog.weights import enliven
 from shardparity.compare.mesh import replica_of
 from shardparity.compare.precision import cast, comparable
 from shardparity.compare.replicas import something_to_differentiate
 from shardparity.inputs.make import make_batch
-from shardparity.parallelizers.builtin.pipeline.units import find_units
 
 CPU = torch.device("cpu")
 
@@ -41,7 +41,7 @@ def one_step(class_name, plan, changes=None):
     replicas = Plan(**plan).replicas
     plain = cast(tiny(class_name, **{"growth": growth_for(Plan(**plan))} | (changes or {})), torch.float64)
     if class_name.startswith("Reformer"):
-        without_dropout(plain).train()
+        for_training(plain)
     twin, before = split(plain, **plan), copy.deepcopy(plain.state_dict())
     batch = make_batch(plain, find_class(class_name), replicas=replicas).to(CPU, torch.float64)
     own = replica_of(Plan(**plan), dist.get_rank())

@@ -14,6 +14,7 @@ from shardparity.core.section import Section
 class Recipe(Section):
     config: dict[str, Any] = Field(default_factory=dict)
     length: int = 13
+    fixed_length: bool = False
     binary_labels: bool = False
     grows: tuple[str, ...] = ()
 

@@ -16,7 +16,6 @@ from shardparity.core.spec import Task
 from shardparity.inputs.batch import Arguments
 
 NEEDS = ("parallelize",)
-_DECODING = (Task.CAUSAL_LM, Task.SEQ2SEQ_LM, Task.SPEECH_SEQ2SEQ)
 
 
 def observe(subject: Subject) -> Observation:
@@ -48,7 +47,7 @@ def observe(subject: Subject) -> Observation:
         inputs = subject.fresh_batch().inputs
         output = subject.optionally("return its hidden states", lambda: run("states", inputs | extras))
         cache = getattr(output, cache_name or "", None)
-        if subject.task in _DECODING and cache_name and isinstance(cache, Cache):
+        if subject.task.decodes and cache_name and isinstance(cache, Cache):
             step = _one_more_token(inputs) | caching | {cache_name: cache}
             subject.optionally("take a cached step", lambda: run("next_step", step))
     return seen

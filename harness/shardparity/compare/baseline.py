@@ -1,5 +1,6 @@
 """The unsplit model's observation, with a standard for each of its float values."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -37,11 +38,23 @@ def take_baseline(observe: Observe, dtype: torch.dtype, atol: float | None, rtol
         return Baseline(plain, {name: AllClose(name, value, *tolerances) for name, value in measured.items()})
 
     runs = [observe(torch.float64, None), *(observe(dtype, seed) for seed in range(NUDGED_RUNS))]
-    standards: dict[str, Standard] = {}
+    standards: dict[str, Calibrated] = {}
     for name, value in measured.items():
         exact, *nudged = (_counterpart(run, name, value) for run in runs)
         standards[name] = Calibrated(name, value, exact, nudged, dtype)
-    return Baseline(plain, standards)
+    for kind in {value.kind for value in measured.values()} - {None}:
+        _share_floor([standards[name] for name, value in measured.items() if value.kind == kind], dtype)
+    return Baseline(plain, dict(standards))
+
+
+def _share_floor(standards: list[Calibrated], dtype: torch.dtype) -> None:
+    """Three runs say little about a tensor of a few elements, and nothing about one that is zero by cancellation."""
+    sized = [standard for standard in standards if standard.size]
+    if sized:
+        usual_share = statistics.median(standard.noise / standard.size for standard in sized)
+        least = statistics.median(standard.size for standard in sized) * torch.finfo(dtype).eps
+        for standard in standards:
+            standard.raise_noise_to(standard.size * usual_share if not standard.is_blind else least)
 
 
 def _counterpart(run: Observation, name: str, plain: Measured) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Tensor parallelism leaves each rank with the attentions and cache of its own heads, which is no fault."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from shardparity.compare.observation import Measured, Observation
 from shardparity.core.plan import Plan
 
 _HEAD_AXIS = 1
+_BY_HEAD = re.compile(r"attentions|cache|past_")
 # Rows, heads, tokens, and one or two more. Integers by head, such as hash buckets, may lack the last.
 _LEAST_AXES = 4
 
@@ -23,7 +25,7 @@ def pool_heads(plan: Plan, references: list[Observation], observations: list[Obs
         reference, group = references[members[0]], [observations[rank] for rank in members]
         for name, value in reference.values.items():
             whole, shares = _tensor(value), [_tensor(seen.values.get(name)) for seen in group]
-            if name != reference.main and (copies := _copies_of_each_head(shares, whole)):
+            if name != reference.main and _BY_HEAD.search(name) and (copies := _copies_of_each_head(shares, whole)):
                 pooled[name] = None
                 for place, seen in enumerate(group):
                     # Ranks that share a head are each judged on their own copy of it.

@@ -36,9 +36,9 @@ def nudge(model: nn.Module, seed: int) -> None:
             weight.copy_(torch.nextafter(weight, torch.where(up, weight * 2, torch.zeros_like(weight))))
 
 
-def noise_of(exact: torch.Tensor, runs: Iterable[torch.Tensor], dtype: torch.dtype) -> Distance:
-    """The farthest that any run strays from `exact`, and never less than one ulp."""
+def noise_of(exact: torch.Tensor, runs: Iterable[torch.Tensor], dtype: torch.dtype, stored_as: torch.dtype) -> Distance:
+    """The farthest that any run strays from `exact`, and never less than one ulp of the tested `dtype`."""
     floor = Distance.of(exact * torch.finfo(dtype).eps)
     distances = [floor, *(Distance.of(run - exact) for run in runs)]
-    least = torch.finfo(dtype).tiny
+    least = max(torch.finfo(stored_as).tiny, torch.finfo(torch.float32).tiny)
     return Distance(max(least, *(each.rms for each in distances)), max(least, *(each.peak for each in distances)))

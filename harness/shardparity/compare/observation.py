@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ Fact = str | int | float | bool | None
 # Larger tensors that must be bit-equal travel as a digest, at the price of not knowing where they differ.
 MAX_EXACT_ELEMENTS = 2**17
 _FINGERPRINT_ELEMENTS = 4096
+_SUMS_A_ROW = 4
 OPAQUE = "an opaque "
 
 
@@ -26,6 +28,8 @@ class Measured:
     tensor: torch.Tensor
     padded: torch.Tensor | None = None
     """True at positions that only padding produced. Broadcasts against `tensor`."""
+    kind: str | None = None
+    """Values of one kind, such as all gradients, lend each other a floor under their noise."""
 
 
 @dataclass
@@ -38,15 +42,29 @@ class Observation:
     """This rank is an early stage of a pipeline that answers on its last stage alone."""
     waived: tuple[str, ...] = ()
     """The groups of values, by the name that they were flattened under, that this twin was not asked for."""
+    elsewhere: set[str] = field(default_factory=set)
+    """The values about weights that other ranks hold."""
+    doubt: str | None = None
+    """Why the check could not have failed, if the check itself found that."""
 
     def waives(self, name: str) -> bool:
-        return any(re.match(rf"(type\()?{group}\b", name) for group in self.waived)
+        return name in self.elsewhere or any(re.match(rf"(type\()?{group}\b", name) for group in self.waived)
 
     def add_exact(self, name: str, tree: Any) -> None:
         for path, leaf in flatten(tree, name):
             if isinstance(leaf, torch.Tensor) and leaf.numel() > MAX_EXACT_ELEMENTS:
                 leaf = digest(leaf)
             self.values[path] = leaf
+
+
+def condensed(tensor: torch.Tensor) -> torch.Tensor:
+    """A large matrix as a few sums of each row under random signs. Every element still counts, and keeps its row."""
+    if tensor.numel() <= MAX_EXACT_ELEMENTS or tensor.ndim < 2:
+        return tensor
+    rows = tensor.flatten(1)
+    signs = torch.randint(2, (rows.shape[1], _SUMS_A_ROW), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    sums = torch.cat([part.double() @ signs.double() for part in rows.split(1024)])
+    return sums.div(math.sqrt(rows.shape[1])).to(tensor.dtype)
 
 
 def main_value(values: Mapping[str, Any]) -> str | None:

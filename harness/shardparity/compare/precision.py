@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -13,9 +14,9 @@ _DRAWS_LIKE: dict[Any, Any] = {torch.rand_like: torch.rand, torch.randn_like: to
 
 
 @contextlib.contextmanager
-def comparable(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+def comparable(dtype: torch.dtype, device: torch.device, training: bool = False) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if dtype != torch.float32 or device.type != "cpu":
+        if training or dtype != torch.float32 or device.type != "cpu":
             stack.enter_context(_SameDraws())
         if dtype == torch.float64:
             # Entered last and so asked first: its widening must not reach the draws themselves.
@@ -49,6 +50,8 @@ class _SameDraws(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is F.gumbel_softmax:
+            return _gumbel_softmax(*args, **kwargs)
         if func in _DRAWS_LIKE and type(args[0]) is torch.Tensor:
             kwargs = {"dtype": args[0].dtype, "device": args[0].device} | kwargs
             kwargs.pop("memory_format", None)
@@ -57,3 +60,12 @@ class _SameDraws(TorchFunctionMode):
             return func(*args, **kwargs)
         drawn = func(*args, **kwargs | {"dtype": torch.float32, "device": "cpu"})
         return drawn.to(kwargs.get("device") or "cpu", kwargs.get("dtype") or torch.get_default_dtype())
+
+
+def _gumbel_softmax(logits: torch.Tensor, tau: float = 1, hard: bool = False, dim: int = -1, **_: Any) -> torch.Tensor:
+    """Its noise depends on the shape alone, since no two splits have drawn as much before it.
+
+    It stays soft, since rounding could change a hard choice.
+    """
+    uniform = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    return ((logits - (-uniform.log()).log().to(logits)) / tau).softmax(dim)

@@ -14,16 +14,18 @@ from shardparity.compare.mesh import lines_along
 from shardparity.compare.observation import fingerprint
 from shardparity.core.plan import Plan
 
+_LEAST_SHARE = 0.5
+
 Gradients = dict[str, str]
 """A fingerprint of each gradient that one rank has, leaving out those that are zero."""
 
 
 def something_to_differentiate(output: Any) -> torch.Tensor | None:
-    """Of the loss where there is one, since it comes first."""
-    tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad)
-    first = next(tensors, None)
+    """Every output counts, so that no weight which the model uses goes without a gradient."""
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     # Not a plain sum or square, which a final norm would make constant.
-    return None if first is None else first.float().sin().sum()
+    scores = [(each.full_tensor() if isinstance(each, DTensor) else each).float().sin().mean() for each in tensors]
+    return torch.stack(scores).sum() if scores else None
 
 
 def gradients_of(model: nn.Module) -> Gradients:
@@ -32,16 +34,15 @@ def gradients_of(model: nn.Module) -> Gradients:
     return {name: fingerprint(gradient.to_dense()) for name, gradient in local if gradient.to_dense().any()}
 
 
-def doubt_replicas(plan: Plan, ranks: list[Gradients]) -> str | None:
-    if plan.dp == 1:
-        return None
-    if not any(ranks):
-        return "no split can be seen along dp: the evidence for it is agreeing gradients, and the twin gave none"
+def doubt_replicas(plan: Plan, unsplit: Gradients, ranks: list[Gradients]) -> str | None:
+    if sum(map(len, ranks)) < plan.dp * len(unsplit) * _LEAST_SHARE:
+        return "no split can be seen along dp: the evidence for it is agreeing gradients, and the twin gave few or none"
     for first, *others in lines_along(plan, "dp"):
         for other in others:
             if differing := sorted(name for name, _ in ranks[first].items() ^ ranks[other].items()):
                 return (
                     f"nothing ties the replicas along dp: after a backward pass on different rows, "
-                    f"ranks {first} and {other} have different gradients for {differing[0]}"
+                    f"ranks {first} and {other} have different gradients for {differing[0]}. "
+                    "If the model leaves some weight unused, DDP needs find_unused_parameters=True"
                 )
     return None

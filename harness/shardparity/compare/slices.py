@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardparity.catalog.ends import EndLayer, find_ends
-from shardparity.compare.mesh import place_along
+from shardparity.compare.mesh import lines_along, place_along
 from shardparity.core.plan import ENDS, Plan
 
 _LOOKUPS = {"embedding", "index_select", "index"}
@@ -40,7 +41,7 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         if name in _LOOKUPS | _PRODUCTS:
-            for operand in args[:3]:
+            for operand in (each._local_tensor if isinstance(each, DTensor) else each for each in args[:3]):
                 if type(operand) in (torch.Tensor, nn.Parameter) and operand.ndim > 1 and operand.numel():
                     self.reads.update(Read(name in _LOOKUPS, *way) for way in _ways_to_read(operand.detach(), name))
         return func(*args, **(kwargs or {}))
@@ -60,22 +61,30 @@ def doubt_slices(plan: Plan, model: nn.Module, ranks: list[set[Read]]) -> str | 
     if asked and not present:
         return f"nothing was serialized: the model has no {' or '.join(asked)}"
     for end, layers in present.items():
-        found = [_count_slices(layers, reads) for reads in ranks]
-        if per_stage := plan.slices_per_stage(end):
-            too_few = any(count < per_stage[place_along(plan, "pp", rank)] for rank, count in enumerate(found))
-        else:
-            too_few = max(found) < plan.slices(end)
-        if too_few:
-            counts = ", ".join(map(str, found))
-            return f"the {end} was not computed in the slices that the plan asks for: the ranks read {counts}"
+        per_stage = plan.slices_per_stage(end)
+        for layer in {id(layer.matrix): layer for layer in layers}.values():
+            found = _rows_read(layer, ranks)
+            if any(layer.rows in rows for rows in found):
+                return f"the {end} was not serialized: {layer.path} was computed whole"
+            # A table that these inputs do not reach says nothing.
+            if any(found) or layer is layers[0]:
+                counts = [len(rows) for rows in found]
+                if per_stage:
+                    too_few = any(count < per_stage[place_along(plan, "pp", rank)] for rank, count in enumerate(counts))
+                else:
+                    lines = lines_along(plan, "pp") if plan.pp > 1 else [[rank] for rank in range(len(ranks))]
+                    too_few = any(max(counts[rank] for rank in line) < plan.slices(end) for line in lines)
+                if too_few:
+                    return (
+                        f"the {end} was not computed in the slices that the plan asks for: the ranks read "
+                        f"{', '.join(map(str, counts))} runs of whole rows of {layer.path}"
+                    )
     return None
 
 
-def _count_slices(layers: list[EndLayer], reads: set[Read]) -> int:
-    def count(layer: EndLayer) -> int:
-        starts = {tuple(row) for row in layer.matrix.detach().flatten(1)[:, :_KNOWN_BY].tolist()}
-        own = [read for read in reads if read.is_lookup == layer.is_table and read.start in starts]
-        # A layer that was also computed whole saved nothing.
-        return 0 if any(read.rows == layer.rows for read in own) else len(set(own))
-
-    return max(map(count, layers))
+def _rows_read(layer: EndLayer, ranks: list[set[Read]]) -> list[list[int]]:
+    """For each rank, the length of every different slice of this layer that it read."""
+    starts = {tuple(row) for row in layer.matrix.detach().flatten(1)[:, :_KNOWN_BY].tolist()}
+    return [
+        [read.rows for read in reads if read.is_lookup == layer.is_table and read.start in starts] for reads in ranks
+    ]

@@ -87,10 +87,26 @@ class Calibrated(Standard):
         if not all((run.isfinite() | self.plain.isinf()).all() for run in (self._target, *nudged)):
             raise UnavailableError(f"the unsplit model's {name} is not finite in float64 or with nudged weights")
         self._noise = {
-            region: noise_of(region.of(self._target), (region.of(run) for run in (self.plain, *nudged)), dtype)
+            region: noise_of(
+                region.of(self._target), (region.of(run) for run in (self.plain, *nudged)), dtype, self.plain.dtype
+            )
             for region in (*self._regions, self._padding)
             if region
         }
+
+    @cached_property
+    def size(self) -> float:
+        """The RMS of the ordinary elements."""
+        return Distance.of(self._regions[0].of(self._target)).rms if self._regions else 0.0
+
+    @property
+    def noise(self) -> float:
+        return self._noise[self._regions[0]].rms
+
+    def raise_noise_to(self, floor: float) -> None:
+        for region in self._regions[:1]:
+            noise = self._noise[region]
+            self._noise[region] = Distance(max(noise.rms, floor), max(noise.peak, floor))
 
     def _gap(self, tensor: torch.Tensor, region: Region) -> Gap:
         difference = (region.of(tensor) - region.of(self._target)).abs_()

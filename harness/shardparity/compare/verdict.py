@@ -27,7 +27,7 @@ def judge(baselines: list[Baseline], observations: list[Observation], doubt: str
         others = len({finding.value for finding in failed}) - 1
         outcome = Outcome.MISMATCH
         message = str(failed[0]) + (f" ({others} more value{'s' * (others > 1)} wrong)" if others else "")
-    elif reason := doubt or _blindness(baseline, blind, answered=bool(ranks)):
+    elif reason := doubt or _own_doubt(observations) or _blindness(baseline, blind, answered=bool(ranks)):
         outcome, message = Outcome.INCONCLUSIVE, reason
     else:
         outcome, message = Outcome.PASS, ""
@@ -45,6 +45,10 @@ def judge(baselines: list[Baseline], observations: list[Observation], doubt: str
         blind=blind,
         notes=notes,
     )
+
+
+def _own_doubt(observations: list[Observation]) -> str | None:
+    return next((seen.doubt for seen in observations if seen.doubt), None)
 
 
 def _worst(findings: list[Finding]) -> Finding | None:

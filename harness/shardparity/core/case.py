@@ -9,6 +9,8 @@ from shardparity.core.plan import AXES, Plan, compact
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
 
+TRAINING_CHECKS = ("gradients", "training", "checkpoint")
+
 
 @dataclass(frozen=True)
 class Case:
@@ -30,7 +32,13 @@ class Case:
             parts.append("no-extra-outputs")
         if self.spec.is_checkpoint and settings.samples.given:
             parts.append("own-samples")
+        parts += [name if name == "dataset" else f"{name}={compact(value)}" for name, value in self._training.items()]
         return ",".join(parts)
+
+    @property
+    def _training(self) -> dict[str, Any]:
+        """The training settings that were changed, where they bear on this check."""
+        return self.settings.training.changes if self.check in TRAINING_CHECKS else {}
 
     @property
     def id(self) -> str:
@@ -56,6 +64,7 @@ class Case:
             flags.append((axis, degree) if axis in AXES else ("axis", f"{axis}={degree}"))
         flags += [(name, compact(value)) for name, value in self.plan.options.items()]
         flags += [("option", f"{name}={_as_json(value)}") for name, value in self.options.items()]
+        flags += [("training", f"{name}={_as_json(value)}") for name, value in self._training.items()]
         flags += [("checks", self.check), ("dtype", settings.dtype), ("seed", settings.seed)]
         flags += [(name, compact(value)) for name, value in settings.flags_to_repeat().items()]
         words = ["shardparity", "check", spec.location or spec.class_name]

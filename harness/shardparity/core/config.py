@@ -11,7 +11,7 @@ import yaml
 from shardparity.core.errors import UsageError
 from shardparity.core.files import decode_text, read_bytes
 from shardparity.core.plan import Plan
-from shardparity.core.section import FLAGS
+from shardparity.core.section import FLAGS, tidy_keys
 from shardparity.core.settings import Settings
 
 OWN_FILES = ("shardparity.toml", "shardparity.yaml", "shardparity.yml")
@@ -33,6 +33,9 @@ def _overlay(settings: Settings, flags: dict[str, Any]) -> Settings:
     if "axis" in flags:
         plan["axes"] = _assignments(flags.pop("axis"), "--axis", "cp=2")
     options = settings.options | _assignments(flags.pop("option", []), "--option", "microbatches=4")
+    if "training" in flags:
+        given = tidy_keys(_assignments(flags["training"], "--training", "steps=5"))
+        flags["training"] = settings.training.model_dump(exclude_unset=True) | given
     if "inference" in plan:
         plan["inference"] = _assignments(plan["inference"], "--inference", "microbatches=1", as_json=False)
     # Degrees on the command line are the whole mesh, so that `--tp 2` means the same in every folder.

@@ -16,6 +16,10 @@ class UnavailableError(Exception):
     """The unsplit model cannot be built or cannot do this, so parallelism is not to blame."""
 
 
+class UnsupportedError(Exception):
+    """The harness cannot take this check through what the parallelizer gave it. Never the parallelizer's to raise."""
+
+
 class ParityWarning(UserWarning):
     """Something that a parallelizer wants known. The harness adds it to the result's notes."""
 

@@ -3,9 +3,9 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from shardparity.core.section import CommaSeparated, Integer, Section
+from shardparity.core.section import CommaSeparated, Integer, Section, folded
 
 AXES = ("pp", "dp", "fsdp", "ep", "tp")
 REPLICA_AXES = ("dp", "fsdp")
@@ -13,6 +13,8 @@ REPLICA_AXES = ("dp", "fsdp")
 
 End = Literal["embedding", "projection"]
 ENDS: tuple[End, ...] = ("embedding", "projection")
+
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 
 _MESH = frozenset([*AXES, "axes"])
 _PER_STAGE = ("layers_per_stage", *(f"{end}_slices_per_stage" for end in ENDS))
@@ -35,6 +37,7 @@ class Plan(Section):
     axes: dict[str, Degree] = Field(default_factory=dict)
     microbatches: Degree | None = None
     layers_per_stage: Annotated[tuple[Annotated[Integer, Field(ge=-1)], ...], CommaSeparated] | None = None
+    schedule: Annotated[Schedule | None, BeforeValidator(folded)] = None
     embedding_slices: Degree | None = None
     embedding_slices_per_stage: SlicesPerStage | None = None
     projection_slices: Degree | None = None
@@ -58,8 +61,12 @@ class Plan(Section):
         # A plan with no degree is completed later, from the command's default or the profile.
         for plan in (self, self.inference) if self.names_mesh else ():
             for name in _PER_STAGE if plan is self or (plan and not plan.names_mesh) else ():
-                if (entries := getattr(plan, name)) is not None and len(entries) != self.pp:
-                    raise ValueError(f"{name} has {len(entries)} entries but pp is {self.pp}; give one entry a stage")
+                chunks = (plan if plan and plan.schedule else self).stages_a_rank if name == "layers_per_stage" else 1
+                if (entries := getattr(plan, name)) is not None and len(entries) != self.pp * chunks:
+                    wanted = "one entry a stage" if chunks == 1 else f"{chunks} entries a rank, for this schedule"
+                    raise ValueError(f"{name} has {len(entries)} entries but pp is {self.pp}; give {wanted}")
+        if self.schedule and self.names_mesh and self.pp == 1:
+            raise ValueError("a schedule is for a pipeline; give a pp above 1, or remove it")
         return self
 
     @property
@@ -80,6 +87,15 @@ class Plan(Section):
     @property
     def replicas(self) -> int:
         return self.dp * self.fsdp
+
+    @property
+    def stages_a_rank(self) -> int:
+        return 2 if self.schedule in ("interleaved", "zero-bubble") else 1
+
+    @property
+    def microbatches_a_pass(self) -> int:
+        """In training, how many micro-batches go through the pipeline together."""
+        return (self.microbatches or self.pp) if self.pp > 1 else 1
 
     @property
     def names_mesh(self) -> bool:
@@ -107,6 +123,7 @@ class Plan(Section):
         dropped = set(_MESH) if other.names_mesh else set()
         if other.names_mesh and self.names_mesh:
             dropped |= {"inference", *(_PER_STAGE if other.pp != self.pp else ())}
+            dropped |= {"schedule"} if other.pp == 1 else set()
         for ways in ({f"{end}_slices", f"{end}_slices_per_stage"} for end in ENDS):
             dropped |= ways if ways & changes.keys() else set()
         return Plan.parse(self.model_dump(exclude_unset=True, exclude=dropped) | changes, source)

@@ -8,6 +8,7 @@ from shardparity.core.errors import way_out
 from shardparity.core.plan import Plan
 from shardparity.core.samples import Samples, beside_config
 from shardparity.core.section import CommaSeparated, Integer, Number, Section, folded
+from shardparity.core.training import Training
 
 PROFILES = ("quick", "full", "pretrained")
 DTYPES = ("float32", "bfloat16", "float16")
@@ -68,6 +69,7 @@ class Settings(Section):
     strict: bool = False
     out: str | None = None
 
+    training: Training = Training()
     samples: Samples = Samples()
     pretrained: tuple[PretrainedRow, ...] = ()
 
@@ -77,6 +79,8 @@ class Settings(Section):
     def _advice(cls, key: str, known: list[str]) -> str:
         if key in Plan.model_fields:
             return f"did you mean 'plan.{key}'?"
+        if key in Training.model_fields:
+            return f"did you mean 'training.{key}'?"
         return super()._advice(key, known)
 
     def loaded_from(self, config_file: str | None) -> "Settings":

@@ -29,6 +29,10 @@ class Task(StrEnum):
     PRETRAINING = "pretraining"
     BASE = "base"
 
+    @property
+    def decodes(self) -> bool:
+        return self in (Task.CAUSAL_LM, Task.SEQ2SEQ_LM, Task.SPEECH_SEQ2SEQ)
+
 
 @dataclass(frozen=True)
 class ModelSpec:

@@ -30,7 +30,7 @@ def synthesize(lengths: list[int], rate: int, seed: int) -> list[Waveform]:
 
 
 def waveforms(request: Request) -> Arguments:
-    length = FRAMES * int(np.prod(request.setting("conv_stride", default=[64])))
+    length = (FRAMES + request.extra_length) * int(np.prod(request.setting("conv_stride", default=[64])))
     mask = ragged_mask(request.rows, length)
     clips = torch.from_numpy(np.stack(synthesize([length] * request.rows, RATE, request.seed)))
     return {"input_values": clips / clips.std() * mask, "attention_mask": mask}
@@ -42,7 +42,7 @@ def spectra(request: Request) -> Arguments:
         # Such an encoder takes one fixed length, which its stride of two halves.
         frames = 2 * request.setting("max_source_positions", default=FRAMES)
         return {"input_features": _log_spectra(request, bins, frames)}
-    frames = 2 * FRAMES + 1
+    frames = 2 * (FRAMES + request.extra_length) + 1
     mask = ragged_mask(request.rows, frames)
     bins = request.setting("input_feat_per_channel", "feature_projection_input_dim", default=80)
     return {

@@ -81,6 +81,8 @@ class Request:
     task: Task
     seed: int = 0
     rows: int = ROWS
+    number: int = 0
+    """Which batch of a stream it is. Later ones have other lengths, and take later samples."""
 
     @cached_property
     def config(self) -> Any:
@@ -93,6 +95,10 @@ class Request:
     @cached_property
     def _parameters(self) -> set[str]:
         return set(inspect.signature(self.model.forward).parameters)
+
+    @property
+    def extra_length(self) -> int:
+        return 0 if self.recipe.fixed_length else (0, 3, 1, 4, 2)[self.number % 5]
 
     def takes(self, name: str) -> bool:
         return name in self._parameters

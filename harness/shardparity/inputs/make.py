@@ -13,11 +13,18 @@ from shardparity.inputs.processors import Processors
 
 
 def make_batch(
-    model: nn.Module, spec: ModelSpec, seed: int = 0, samples: Samples | None = None, replicas: int = 1
+    model: nn.Module,
+    spec: ModelSpec,
+    seed: int = 0,
+    samples: Samples | None = None,
+    replicas: int = 1,
+    rows: int | None = None,
+    number: int = 0,
 ) -> Batch:
-    # Two rows for each replica, and one more, so that they get unequal numbers.
-    rows = max(CHECKPOINT_ROWS if spec.is_checkpoint else ROWS, 2 * replicas + 1)
-    request = Request(model, spec.task, seed, rows)
+    """`rows` are for each replica. `number` says which batch of a stream it is."""
+    # By default, two rows for each replica and one more, so that they get unequal numbers.
+    rows = rows * replicas if rows else max(CHECKPOINT_ROWS if spec.is_checkpoint else ROWS, 2 * replicas + 1)
+    request = Request(model, spec.task, seed + number, rows, number)
     processors = Processors(request, spec.location, samples or Samples()) if spec.is_checkpoint else None
     return _assemble(request, processors)
 

@@ -40,7 +40,7 @@ class Processors:
         choices = text.CHOICES if request.task is Task.MULTIPLE_CHOICE else 1
         if self._tokenizer is None:
             return None
-        lines = samples.texts(self.samples, request.rows * choices + 1)
+        lines = samples.texts(self.samples, self._used + request.rows * choices + 1)[self._used :]
         firsts = [lines[index // choices] for index in range(request.rows * choices)]
         encoded = self._encode(text=firsts, text_pair=lines[1:] if request.task in _PAIRED else None)
         if encoded is None:
@@ -54,7 +54,9 @@ class Processors:
     def target_tokens(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         if self._tokenizer is None:
             return None
-        encoded = self._encode(text_target=samples.texts(self.samples, self.request.rows + 2)[2:])
+        encoded = self._encode(
+            text_target=samples.texts(self.samples, self._used + self.request.rows + 2)[self._used + 2 :]
+        )
         if encoded is None:
             return None
         rows = encoded["input_ids"]
@@ -64,7 +66,7 @@ class Processors:
         processor = self._load("image processor", "image", transformers.AutoImageProcessor.from_pretrained)
         if processor is None:
             return None
-        images = samples.images(self.samples, self.request.rows, self.request.seed)
+        images = samples.images(self.samples, self._used + self.request.rows, self.request.seed)[self._used :]
         return dict(processor(images=images, return_tensors="pt"))
 
     def sound(self) -> Arguments | None:
@@ -72,10 +74,15 @@ class Processors:
         if extractor is None:
             return None
         rate = extractor.sampling_rate
-        clips = samples.clips(self.samples, self.request.rows, rate, self.request.seed)
+        clips = samples.clips(self.samples, self._used + self.request.rows, rate, self.request.seed)[self._used :]
         # An extractor with a fixed window pads to it by default, and its model takes nothing shorter.
         padding = {} if hasattr(extractor, "n_samples") else {"padding": True}
         return dict(extractor(clips, sampling_rate=rate, return_tensors="pt", **padding))
+
+    @property
+    def _used(self) -> int:
+        """How many samples the earlier batches of a stream took."""
+        return self.request.number * self.request.rows
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -14,7 +14,8 @@ TARGET_LENGTH = 7
 def source_tokens(request: Request) -> Arguments:
     choices = CHOICES if request.task is Task.MULTIPLE_CHOICE else 1
     limit = request.setting("max_position_embeddings", default=-1)
-    length = request.recipe.length if limit < 0 else min(request.recipe.length, max(2, limit - 2))
+    length = request.recipe.length + request.extra_length
+    length = length if limit < 0 else min(length, max(2, limit - 2))
     mask = ragged_mask(request.rows * choices, length, left_padding=True)
     ids = _tokens(request, "source", mask, request.setting("src_vocab_size", "vocab_size"))
     return {"input_ids": ids, "attention_mask": mask}
@@ -22,7 +23,7 @@ def source_tokens(request: Request) -> Arguments:
 
 def target_tokens(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids that a decoder is to produce, and their mask."""
-    mask = ragged_mask(request.rows, TARGET_LENGTH).flip(0)
+    mask = ragged_mask(request.rows, TARGET_LENGTH + request.extra_length).flip(0)
     return _tokens(request, "target", mask, target_vocabulary(request)), mask
 
 

@@ -68,3 +68,8 @@ class ThroughRegistry:
     def deparallelize(self, model: Any, context: Context) -> Any:
         model.deparallelize()
         return model
+
+    def trainer(self, model: Any, context: Context, **settings: Any) -> Any:
+        """None where the class's own way of splitting brings no trainer, and the harness is to use its own."""
+        has_one = isinstance(model, PipelinedModel) and model.is_parallelized and hasattr(model.parallelizer, "trainer")
+        return model.trainer(**settings) if has_one else None

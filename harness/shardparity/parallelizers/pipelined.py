@@ -10,9 +10,11 @@ from torch import nn
 from shardparity import compat
 from shardparity.core.errors import PlanError, UsageError
 from shardparity.core.plan import Plan
+from shardparity.core.training import Training
 from shardparity.parallelizers.builtin import BuiltinParallelizer
 from shardparity.parallelizers.mesh import join_world, mesh_for
 from shardparity.parallelizers.protocol import Context, Parallelizer
+from shardparity.parallelizers.training.trainer import Trainer
 
 
 class PipelinedModel:
@@ -62,7 +64,7 @@ class PipelinedModel:
             raise UsageError("this model is already split; call deparallelize() first")
         module = cast(nn.Module, self)
         plan = self.plan.for_training() if module.training else self.plan.for_inference()
-        if not plan.splits:
+        if not (self.plan.splits or self.plan.for_inference().splits):
             raise PlanError("the plan splits nothing; give it a degree above 1, such as Plan(pp=2)")
         # Without a degree there is one stage, which the settings for each stage must fit.
         plan = plan.replace(pp=plan.pp)
@@ -86,12 +88,18 @@ class PipelinedModel:
             del self._context
         return self
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
-        """Saves a checkpoint of the plain class."""
+    def trainer(self, training: Training | Mapping[str, Any] | None = None, **settings: Any) -> Trainer:
+        """For the model as it is now, split or whole. Further arguments are `Trainer`'s `precision` and `loss`."""
+        own = getattr(self.parallelizer, "trainer", None) if self._context else None
+        trainer: Trainer = (own or Trainer)(cast(nn.Module, self), self._context, training=training, **settings)
+        return trainer
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        """Saves a checkpoint of the plain class. While the model is split, every rank must call it."""
         if self.is_parallelized:
-            raise UsageError("a split model would save one rank's weights alone; call deparallelize() first")
+            return self.trainer().save_pretrained(save_directory, **kwargs)
         with self._as_plain() as plain:
-            return plain.save_pretrained(*args, **kwargs)
+            return plain.save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod
     def _plain_class(cls) -> Any:

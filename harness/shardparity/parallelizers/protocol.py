@@ -36,6 +36,9 @@ class Parallelizer(Protocol):
 
     A parallelizer may also define `declines(model, plan) -> str | None`. A reason makes the case
     `unsupported`, which an exception never does. It is asked in one process, before any rank starts.
+
+    To own the training step, it defines `trainer(model, context, *, training, precision, loss)`, which
+    returns a `Trainer` or an object with its methods.
     """
 
     def parallelize(self, model: nn.Module, context: Context) -> nn.Module:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from shardparity.core.case import Case
-from shardparity.core.errors import PlanError, UnavailableError, UsageError
+from shardparity.core.errors import PlanError, UnavailableError, UnsupportedError, UsageError
 from shardparity.core.importing import registering_modules
 from shardparity.core.results import Outcome, Result, Verdict
 from shardparity.core.settings import Settings
@@ -45,6 +45,8 @@ class Runner:
             verdict = self._decide(case)
         except UnavailableError as error:
             verdict = Verdict(outcome=Outcome.UNAVAILABLE, message=str(error))
+        except UnsupportedError as error:
+            verdict = Verdict(outcome=Outcome.UNSUPPORTED, message=str(error))
         except JobFailedError as error:
             verdict = Verdict(outcome=error.outcome, message=str(error), details=error.details)
         except PlanError as error:

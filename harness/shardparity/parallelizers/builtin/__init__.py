@@ -1,11 +1,14 @@
 """The built-in parallelizer. It uses the public protocol and nothing else."""
 
+from typing import Any
+
 from torch import nn
 
 from shardparity.core.errors import PlanError, UsageError, way_out
 from shardparity.core.plan import Plan
 from shardparity.parallelizers.builtin.composition import Composition
 from shardparity.parallelizers.protocol import Context
+from shardparity.parallelizers.training.trainer import Trainer
 
 _OPTIONS = ("layers_per_stage", "microbatches")
 _ATTRIBUTE = "_shardparity_splits"
@@ -23,10 +26,15 @@ class BuiltinParallelizer:
         if reason := composition.reason_to_decline():
             raise PlanError(f"{reason}; change the plan")
         composition.install(context)
-        vars(model)[_ATTRIBUTE] = composition
+        # First, so that copying the model is refused before anything else is tried.
+        model.__dict__ = {_ATTRIBUTE: composition, **vars(model)}
         return model
 
     def deparallelize(self, model: nn.Module, context: Context) -> nn.Module:
         vars(model)[_ATTRIBUTE].uninstall()
         del vars(model)[_ATTRIBUTE]
         return model
+
+    def trainer(self, model: nn.Module, context: Context, **settings: Any) -> Trainer:
+        composition: Composition = vars(model)[_ATTRIBUTE]
+        return Trainer(model, context, places=composition.places(), schedule=composition.schedule(), **settings)

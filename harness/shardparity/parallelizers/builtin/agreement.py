@@ -16,9 +16,9 @@ from shardparity.parallelizers.builtin.wire import Wire
 
 
 def adopt_first_weights(model: nn.Module, wire: Wire) -> None:
-    """Ranks draw a new head differently. As in DDP, the first rank's weights win."""
-    weights = dict(model.named_parameters())
-    reports = wire.exchange({name: fingerprint(weight) for name, weight in weights.items()})
+    """Ranks draw a new head, or a new token's row, differently. As in DDP, the first rank's tensors win."""
+    weights = dict(model.named_parameters()) | dict(model.named_buffers())
+    reports = wire.exchange({name: digest(weight.cpu()) for name, weight in weights.items()})
     if any(report.keys() != weights.keys() for report in reports):
         raise UsageError("the ranks hold different models; build the same one on every rank")
     differing = {name: weight for name, weight in weights.items() if len({report[name] for report in reports}) > 1}
@@ -28,6 +28,8 @@ def adopt_first_weights(model: nn.Module, wire: Wire) -> None:
 
 def require_same_call(named: Iterable[tuple[str, Any]], wire: Wire) -> None:
     def describe(value: Any) -> str:
+        if type(value) in (list, tuple, dict):
+            return " ".join(map(describe, [value[key] for key in sorted(value)] if type(value) is dict else value))
         if not isinstance(value, torch.Tensor):
             return ""
         # One token is a difference that a sample would miss.

@@ -1,6 +1,7 @@
 """Lays the splits of a plan over one another, and takes them off in the opposite order."""
 
 from functools import cached_property
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -8,6 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardparity.catalog.ends import EndLayer, find_ends
+from shardparity.catalog.units import find_units
+from shardparity.core.errors import UsageError
 from shardparity.core.plan import REPLICA_AXES, Plan
 from shardparity.parallelizers.builtin import agreement, serialized
 from shardparity.parallelizers.builtin.collectives import Ranks
@@ -16,10 +19,11 @@ from shardparity.parallelizers.builtin.data.sharded import shard_fully
 from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.pipeline.pipeline import Pipeline, require_enough_layers
 from shardparity.parallelizers.builtin.pipeline.spread import reason_not_to_spread, slices_by_stage
-from shardparity.parallelizers.builtin.pipeline.units import find_units
 from shardparity.parallelizers.builtin.tensor.tensor import TensorSplit
 from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.protocol import Context
+from shardparity.parallelizers.training.trainer import Schedule
+from shardparity.parallelizers.training.weights import Place
 
 _AXES = ("pp", "dp", "fsdp", "tp")
 
@@ -41,7 +45,7 @@ class Composition:
         if others := [axis for axis in plan.degrees if axis not in _AXES]:
             return f"the built-in parallelizer splits along {', '.join(_AXES)}, and not {', '.join(others)}"
         if plan.pp > 1:
-            require_enough_layers(self._model, plan.pp)
+            require_enough_layers(self._model, plan.pp * plan.stages_a_rank)
         reason = self._tensor.reason_to_decline(plan.tp) if plan.tp > 1 else None
         return reason or serialized.reason_not_to_slice(self._ends, plan) or reason_not_to_spread(self._spread)
 
@@ -53,7 +57,8 @@ class Composition:
         for wire in wires.values():
             agreement.adopt_first_weights(model, wire)
         serialized.note_missing_ends(self._ends, plan)
-        layers = [] if self._pipeline else [model.get_submodule(name) for name in sorted(find_units(model).layers)]
+        # A reversible layer's backward pass calls its children, and so goes past the hooks that would gather it.
+        layers = [layer for layer in find_units(model).layer_modules if not hasattr(layer, "backward_pass")]
 
         with Undo() as undo:
             undo.callback(_move, model, next(model.parameters()).device)
@@ -69,10 +74,22 @@ class Composition:
             if plan.tp > 1:
                 agreement.act_as_one(model, wires["tp"], device, undo)
             if mesh is not None and plan.replicas > 1:
-                self._replicate(mesh, layers, undo)
+                self._replicate(mesh, [] if self._pipeline else layers, undo)
             if self._pipeline:
                 self._pipeline.placement.note_copies()
             self._undo = undo.pop_all()
+
+    def __deepcopy__(self, _: object) -> NoReturn:
+        """The copy's layers would go on computing with the original's weights."""
+        raise UsageError("a split model cannot be copied or pickled; call deparallelize() first")
+
+    __reduce_ex__ = __deepcopy__
+
+    def places(self) -> dict[str, Place]:
+        return self._pipeline.places if self._pipeline else {}
+
+    def schedule(self) -> Schedule | None:
+        return self._pipeline.run_schedule if self._pipeline else None
 
     def uninstall(self) -> None:
         if self._pipeline:

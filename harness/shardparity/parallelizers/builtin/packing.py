@@ -8,6 +8,17 @@ from typing import Any
 import torch
 
 
+def hollow(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor that takes no memory, and of which only the shape travels."""
+    tensor = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    vars(tensor)["is_hollow"] = True
+    return tensor
+
+
+def is_hollow(item: Any) -> bool:
+    return type(item) is torch.Tensor and "is_hollow" in vars(item)
+
+
 def pack(tree: Any, known: Mapping[int, str] | None = None) -> tuple[bytes, list[torch.Tensor]]:
     """`known` maps the id of each object that the other side has too, to the key that it has there."""
     file = io.BytesIO()
@@ -33,6 +44,8 @@ class _Packer(pickle.Pickler):
     def persistent_id(self, item: Any) -> Any:
         if id(item) in self._known:
             return "known", self._known[id(item)]
+        if is_hollow(item):
+            return "hollow", (item.shape, item.dtype)
         if isinstance(item, torch.Tensor):
             if id(item) not in self._places:
                 self._places[id(item)] = len(self.tensors)
@@ -54,4 +67,6 @@ class _Unpacker(pickle.Unpickler):
         kind, key = reference
         if kind == "known":
             return self._known[key]
+        if kind == "hollow":
+            return hollow(key[0], key[1], self._device)
         return self._tensors[key] if kind == "tensor" else self._device

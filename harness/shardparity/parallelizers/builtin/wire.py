@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,6 +31,14 @@ class Wire:
         # Gloo, which ranks that share a device must use, sends from host memory alone.
         self.device = torch.device("cpu") if dist.get_backend(group) == "gloo" else device
 
+    @cached_property
+    def over_gloo(self) -> "Wire":
+        """Collective. Under NCCL, two ranks that both send before they receive would block each other."""
+        if dist.get_backend(self.group) == "gloo":
+            return self
+        ranks = dist.get_process_group_ranks(self.group)
+        return Wire(dist.new_group(ranks, backend="gloo", use_local_synchronization=True), self._home)
+
     def peer(self, stage: int) -> int:
         return dist.get_global_rank(self.group, stage)
 
@@ -54,9 +63,12 @@ class Wire:
         """Waits for a header, and returns a parcel whose buffers are ready to be received into."""
         return self._receive_header(lambda part: dist.recv(part, self.peer(stage), self.group))
 
-    def send(self, item: Any, stage: int) -> None:
+    def parts(self, item: Any) -> list[torch.Tensor]:
         parcel = self.wrap(item)
-        for part in (*self._framed(parcel.header), *parcel.payload):
+        return [*self._framed(parcel.header), *parcel.payload]
+
+    def send(self, item: Any, stage: int) -> None:
+        for part in self.parts(item):
             dist.send(part, self.peer(stage), self.group)
 
     def receive(self, stage: int) -> Any:
@@ -70,8 +82,7 @@ class Wire:
             dist.broadcast(part, self.peer(stage), self.group)
 
         if stage == self.stage:
-            parcel = self.wrap(item)
-            for part in (*self._framed(parcel.header), *parcel.payload):
+            for part in self.parts(item):
                 share(part)
             return item
         parcel = self._receive_header(share)
@@ -98,3 +109,27 @@ class Wire:
 
     def _buffer(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+
+class Mailbox:
+    """Messages that are sent without waiting, and taken by key in any order. Ranks are given by any of their stages."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire.over_gloo
+        self._arrived: dict[Any, Any] = {}
+        self._sending: list[tuple[Any, torch.Tensor]] = []
+
+    def post(self, key: Any, item: Any, stage: int) -> None:
+        wire = self._wire
+        self._sending = [(work, part) for work, part in self._sending if not work.is_completed()]
+        peer = wire.peer(stage % wire.stages)
+        self._sending += [(dist.isend(part, peer, wire.group), part) for part in wire.parts((key, item))]
+
+    def take(self, key: Any, stage: int) -> Any:
+        while key not in self._arrived:
+            self._arrived.update([self._wire.receive(stage % self._wire.stages)])
+        return self._arrived.pop(key)
+
+    def wait(self) -> None:
+        for work, _ in self._sending:
+            work.wait()

@@ -12,6 +12,7 @@ import_module("shardparity.compat").quieten()
 for _module in (
     "torch._dynamo",
     "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
     "transformers.modeling_utils",
     "transformers.modeling_layers",
     "transformers.generation.utils",

@@ -4,23 +4,22 @@ import copy
 import gc
 import os
 import pickle
+import shutil
 import socket
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardparity.catalog.build import build
-from shardparity.catalog.tiny import growth_for
 from shardparity.checks import load_check
-from shardparity.checks.subject import Twin
+from shardparity.checks.twin import Twin
 from shardparity.compare.evidence import Holding
 from shardparity.compare.mesh import replica_of
 from shardparity.compare.observation import Observation
-from shardparity.compare.precision import cast
 from shardparity.compare.replicas import Gradients
 from shardparity.compare.slices import Read
 from shardparity.core.case import Case
@@ -29,6 +28,7 @@ from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.protocol import Context
 from shardparity.ranks.devices import find_devices
+from shardparity.ranks.jobs.models import build_for, dtype_of
 from shardparity.ranks.jobs.setup import parallelizer_for
 
 # The main process keeps the time. torch must not give up first, or a hang would be reported as an error.
@@ -38,9 +38,9 @@ _NEVER = timedelta(days=20)
 @dataclass
 class Briefing:
     batch: Batch
+    stream: list[Batch]
     impossible: dict[str, str]
-    has_gradients: bool
-    """The plan has replicas whose evidence is gradients, and the unsplit model can give some."""
+    scripts: dict[int, dict[str, Any]]
 
 
 @dataclass
@@ -64,6 +64,7 @@ def connect(folder: str, size: int, device: str) -> None:
         os.environ.setdefault(variable, str(loopback))
     devices = find_devices(device)
     devices.claim(int(rank))
+    os.environ["SHARDPARITY_SCRATCH"] = f"{folder}/scratch"
     meeting = f"file://{folder}/store"
     dist.init_process_group(devices.backend(size), meeting, rank=int(rank), world_size=size, timeout=_NEVER)
 
@@ -71,9 +72,10 @@ def connect(folder: str, size: int, device: str) -> None:
 def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
     """Everything that comes before the parallelizer's own work, which alone runs against the case's timeout."""
     settings, told = case.settings, pickle.loads(briefing)
-    device, dtype = find_devices(settings.device).claim(dist.get_rank()), getattr(torch, settings.dtype)
+    device, dtype = find_devices(settings.device).claim(dist.get_rank()), dtype_of(settings)
     parallelizer = parallelizer_for(settings, registering)
-    batch = told.batch.dealt(replica_of(case.plan, dist.get_rank()), case.plan.replicas)
+    replica = replica_of(case.plan, dist.get_rank())
+    batch = told.batch.dealt(replica, case.plan.replicas)
     context = Context(
         plan=case.plan,
         mesh=mesh_for(case.plan, device),
@@ -82,19 +84,36 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         example_inputs=batch.to(device, dtype).rolled(-1).labelled,
         options=case.options,
     )
-    model = cast(build(case.spec, settings.seed, settings.attention, growth_for(case.plan)).model, dtype).to(device)
+    model, training = build_for(case).model.to(device), settings.training
+    # Dropout follows the run's seed, unless training has its own.
+    training = training.model_copy(update={"seed": settings.seed}) if training.seed is None else training
     twin = Twin(
         model=model,
         batch=batch,
         task=case.spec.task,
-        settings=settings,
+        settings=settings.model_copy(update={"training": training}),
         dtype=dtype,
         device=device,
+        replica=replica,
+        replicas=case.plan.replicas,
+        stream=told.stream,
+        microbatches_a_pass=case.plan.microbatches_a_pass,
         impossible=told.impossible,
+        script=told.scripts.get(replica, {}),
+        folder=_scratch_folder(),
         parallelizer=parallelizer,
         context=context,
     )
-    _prepared[:] = [(twin, copy.deepcopy(model) if told.has_gradients else None)]
+    _prepared[:] = [(twin, copy.deepcopy(model) if case.plan.dp > 1 else None)]
+
+
+def _scratch_folder() -> Path:
+    """It goes with the pool's folder. No rank writes to it before all are prepared."""
+    folder = Path(os.environ["SHARDPARITY_SCRATCH"])
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+    return folder
 
 
 def observe(case: Case) -> bytes:

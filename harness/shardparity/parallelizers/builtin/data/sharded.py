@@ -39,6 +39,8 @@ def shard_fully(model: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh,
         # It calls the encoder alone, which needs the weights that are gathered for the model.
         undo.callback(partial(_restore_method, model, "generate", vars(model).get("generate")))
         register_fsdp_forward_method(model, "generate")
+        # A replica that has finished must still take part in gathering the weights for the others.
+        undo.callback(around(model, lambda generate, *a, **k: generate(*a, **{"synced_gpus": True} | k), "generate"))
     added = {module: (kind, set(vars(module)) - names - {"generate"}) for module, (kind, names) in before.items()}
     sharded = [(_emptied(weight), slots) for weight, slots in weights.items() if weight not in replicated]
     undo.callback(_unshard, model, sharded, added)

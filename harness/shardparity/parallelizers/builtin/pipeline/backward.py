@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardparity.parallelizers.builtin.pipeline.replay import Site
 from shardparity.parallelizers.builtin.pipeline.spread import Service
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
 from shardparity.parallelizers.builtin.wire import Wire
@@ -32,67 +33,76 @@ class Leaves:
         self.common |= {name} if common else set()
         return self.stand_ins[name]
 
+    def take_gradients(self, wire: Wire, error: Exception | None) -> Gradients:
+        """Collective. Raises on every stage if any had an `error`."""
+        own = {name: _take_gradient(leaf) for name, leaf in self.stand_ins.items()}
+        common = {name: _local(own[name]) for name in self.common if own[name] is not None}
+        reports = wire.exchange(Failure(wire.stage, error) if error else common)
+        for failure in (report for report in reports if isinstance(report, Failure)):
+            raise error or failure.noted()
+        for name in self.common:
+            if parts := [report[name] for report in reports if name in report]:
+                own[name] = torch.zeros_like(self.stand_ins[name])
+                _local(own[name]).copy_(sum(parts))
+        return list(own.values())
+
+    def link(self, outputs: list[torch.Tensor], backward: Callable[[Gradients], Gradients]) -> list[torch.Tensor]:
+        """`outputs`, as the results of one operation on the originals."""
+        # A stage that holds no trainable weight still passes gradients on.
+        anchor = torch.zeros((), requires_grad=True)
+        return list(_Call.apply(backward, outputs, anchor, *self.originals.values()))
+
 
 class Backward:
-    """One stage's memory of one call. Every rank must take the backward pass, and the last stage's loss counts."""
+    """One rank's memory of one call. Every rank must take the backward pass, and the last stage's loss counts."""
 
-    def __init__(self, wire: Wire, leaves: Leaves, service: Service, count: int) -> None:
-        self._wire, self._leaves, self._service = wire, leaves, service
-        self._received: list[list[torch.Tensor]] = [[] for _ in range(count)]
-        self._sent: list[list[torch.Tensor]] = [[] for _ in range(count)]
+    def __init__(self, wire: Wire, leaves: Leaves, service: Service, sites: list[Site], count: int) -> None:
+        self._wire, self._leaves, self._service, self._sites, self._count = wire, leaves, service, sites, count
+        self._received: dict[tuple[int, int], list[torch.Tensor]] = {}
+        self._sent: dict[tuple[int, int], list[torch.Tensor]] = {}
         self._outputs: list[torch.Tensor] = []
         self._error: Exception | None = None
 
-    def receive(self, index: int, tape: Tape) -> None:
-        wanted = zip(tape.tensors, tape.differentiable, strict=True)
-        self._received[index] = [tensor.requires_grad_() for tensor, differentiable in wanted if differentiable]
+    def receive(self, stage: int, index: int, tape: Tape) -> None:
+        self._received[stage, index] = tape.as_leaves()
 
-    def send(self, index: int, tape: Tape) -> None:
-        self._sent[index] = [tensor for tensor in tape.tensors if tensor.requires_grad]
+    def send(self, stage: int, index: int, tape: Tape) -> None:
+        self._sent[stage, index] = [tensor for tensor in tape.tensors if tensor.requires_grad]
 
     def link(self, tensors: list[torch.Tensor], differentiable: list[bool]) -> list[torch.Tensor]:
         """The output's tensors, as results of the one operation."""
         self._outputs = [tensor for tensor, wanted in zip(tensors, differentiable, strict=True) if wanted]
-        if not self._outputs:
-            return [tensor.detach() for tensor in tensors]
-        # A stage that holds no trainable weight still passes gradients on.
-        anchor = torch.zeros((), requires_grad=True)
-        linked = iter(_Call.apply(self._run, self._outputs, anchor, *self._leaves.originals.values()))
+        linked = iter(self._leaves.link(self._outputs, self._run) if self._outputs else ())
         return [next(linked) if wanted else each.detach() for each, wanted in zip(tensors, differentiable, strict=True)]
 
     def _run(self, gradients: Gradients) -> Gradients:
-        wire, last = self._wire, self._wire.stages - 1
-        if wire.stage == last:
+        wire = self._wire
+        if self._sites[-1].is_last:
             self._pass(self._outputs, gradients)
         self._service.until_answered(None)
-        for sent, received in zip(self._sent, self._received, strict=True):
-            if wire.stage < last:
-                self._pass(sent, wire.receive(wire.stage + 1))
-            if wire.stage > 0:
-                wire.send([_take_gradient(leaf) for leaf in received], wire.stage - 1)
-        return self._sum_over_stages()
+        for site in reversed(self._sites):
+            keys = [(site.stage, index) for index in range(self._count)]
+            if not site.is_last:
+                for key, arrived in zip(keys, wire.receive((wire.stage + 1) % wire.stages), strict=True):
+                    self._pass(self._sent[key], arrived)
+            if site.stage > 0:
+                taken = [[_take_gradient(leaf) for leaf in self._received[key]] for key in keys]
+                wire.send(taken, (wire.stage - 1) % wire.stages)
+        return self._leaves.take_gradients(wire, self._error)
 
     def _pass(self, tensors: list[torch.Tensor], gradients: Gradients) -> None:
         """An exception waits until the end, so that no stage is left waiting."""
-        pairs = [pair for pair in zip(tensors, gradients, strict=True) if pair[1] is not None]
         try:
-            if pairs and self._error is None:
-                torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+            if self._error is None:
+                pass_back(tensors, gradients)
         except Exception as error:
             self._error = error
 
-    def _sum_over_stages(self) -> Gradients:
-        stand_ins = self._leaves.stand_ins
-        own = {name: _take_gradient(leaf) for name, leaf in stand_ins.items()}
-        common = {name: _local(own[name]) for name in self._leaves.common if own[name] is not None}
-        reports = self._wire.exchange(Failure(self._wire.stage, self._error) if self._error else common)
-        for failure in (report for report in reports if isinstance(report, Failure)):
-            raise self._error or failure.noted()
-        for name in self._leaves.common:
-            if parts := [report[name] for report in reports if name in report]:
-                own[name] = torch.zeros_like(stand_ins[name])
-                _local(own[name]).copy_(sum(parts))
-        return list(own.values())
+
+def pass_back(tensors: list[torch.Tensor], gradients: Gradients, **options: Any) -> None:
+    pairs = [pair for pair in zip(tensors, gradients, strict=True) if pair[1] is not None]
+    if pairs:
+        torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs], **options)
 
 
 def _take_gradient(leaf: torch.Tensor) -> torch.Tensor | None:

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from shardparity.catalog.units import Units
 from shardparity.parallelizers.builtin.pipeline.survey import Survey
-from shardparity.parallelizers.builtin.pipeline.units import Units
 
 
 @dataclass(frozen=True)
 class Layout:
     stages: int
+    ranks: int
+    """Stages are dealt to the ranks in turn, so a rank may have several."""
     calls: dict[str, list[int]]
     """The stage of a unit's first call, its second, and so on. Calls after the last layer are `head`."""
     holders: dict[str, frozenset[int]]
-    """A weight that several stages use is held by each of them."""
+    """By rank. A weight that several stages use is held for each of them."""
     unit_weights: dict[str, frozenset[str]]
     copied: frozenset[str]
     """The weights of which several stages hold the same rows."""
@@ -30,10 +32,12 @@ class Layout:
         return planned[min(earlier_calls, len(planned) - 1)]
 
     def can_run(self, unit: str, stage: int) -> bool:
-        return all(stage in self.holders[name] for name in self.unit_weights[unit])
+        return all(stage % self.ranks in self.holders[name] for name in self.unit_weights[unit])
 
 
-def lay_out(model: nn.Module, units: Units, survey: Survey, layers_per_stage: list[int], spread: set[str]) -> Layout:
+def lay_out(
+    model: nn.Module, units: Units, survey: Survey, layers_per_stage: list[int], ranks: int, spread: set[str]
+) -> Layout:
     """Every stage holds some rows of the weights that `spread` names."""
     stages = len(layers_per_stage)
     names = {id(weight): name for name, weight in model.named_parameters()}
@@ -64,10 +68,9 @@ def lay_out(model: nn.Module, units: Units, survey: Survey, layers_per_stage: li
             hold(weights, calls[unit][0])
         neighbour = calls[unit][-1]
 
-    everywhere = frozenset(range(stages))
-    complete = {name: frozenset(holders[name]) or everywhere for name in names.values()}
+    complete = {name: frozenset(stage % ranks for stage in holders[name] or range(ranks)) for name in names.values()}
     copied = frozenset(name for name, held_on in complete.items() if len(held_on) > 1) - spread
-    return Layout(stages, dict(calls), complete, unit_weights, copied)
+    return Layout(stages, ranks, dict(calls), complete, unit_weights, copied)
 
 
 def _stages_of_calls(survey: Survey, layers_per_stage: list[int]) -> list[int]:

@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.tape import Absent, Entry, Tape
@@ -69,6 +70,11 @@ class Arguments:
         values = [cut(name, value) for name, value in self.named()]
         count = len(self.args)
         return Arguments(tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)), self.names)
+
+    def copied(self) -> "Arguments":
+        """For one run of the glue, which may write into its arguments, as when it clamps an answer's position."""
+        args, kwargs = tree_map_only(torch.Tensor, torch.clone, (self.args, self.kwargs))
+        return Arguments(args, kwargs, self.names)
 
     def named(self) -> list[tuple[str, Any]]:
         names = [*self.names, *[""] * len(self.args)]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,26 +22,26 @@ from shardparity.parallelizers.builtin.wire import Wire
 
 
 class Relay:
-    def __init__(self, forward: Forward, site: Site, wire: Wire, microbatches: int) -> None:
-        self._forward, self._site, self._wire, self._microbatches = forward, site, wire, microbatches
-        self._is_last = wire.stage == wire.stages - 1
+    def __init__(self, forward: Forward, sites: list[Site], wire: Wire, microbatches: int) -> None:
+        self._forward, self._sites, self._wire, self._microbatches = forward, sites, wire, microbatches
+        self._is_last = sites[-1].is_last
         self._stages: dict[int, TapeStage] = {}
         # By kind of call. All ranks must agree on the keys; the last stage alone knows the axes.
         self._axes: dict[str, Axes] = {}
         self._indivisible: set[str] = set()
 
-    def run(self, call: Arguments, training: bool, service: Service, leaves: Leaves | None) -> Any:
+    def run(self, call: Arguments, training: bool, whole: bool, service: Service, leaves: Leaves | None) -> Any:
         """`leaves` are given where the output is to carry gradients."""
         self._service, self._leaves = service, leaves
         try:
-            return self._run(call, training)
+            return self._run(call, training, whole)
         finally:
             del self._service, self._leaves
 
-    def _run(self, call: Arguments, training: bool) -> Any:
+    def _run(self, call: Arguments, training: bool, whole: bool) -> Any:
         rows = split_rows(call.rows, self._microbatches)
         # In training mode, micro-batches would change batch statistics and disagree on LayerDrop.
-        if training or len(rows) == 1 or call.kind in self._indivisible:
+        if training or whole or len(rows) == 1 or call.kind in self._indivisible:
             return self._whole(call, seed=int(torch.randint(2**48, ())) if training else None)
         try:
             return self._in_parts(call, rows)
@@ -55,8 +56,8 @@ class Relay:
         return output
 
     def _whole(self, call: Arguments, seed: int | None) -> Any:
-        def work(_: int, tape: Tape) -> Any:
-            return self._finish(tape, call) if self._is_last else self._advance(tape, call)
+        def work(site: Site, _: int, tape: Tape) -> Any:
+            return self._finish(tape, call) if site.is_last else self._advance(site, tape, call)
 
         return self._through_stages(call, Tape([], seed), 1, work, lambda made: made[0])
 
@@ -69,8 +70,8 @@ class Relay:
             sizes.append(1 if sizes[0] > 1 else 2)
             rows = [*rows, slice(sizes[-1])]
 
-        def work(index: int, tape: Tape) -> Tape:
-            return self._advance(tape, call.select(rows[index]))
+        def work(site: Site, index: int, tape: Tape) -> Tape:
+            return self._advance(site, tape, call.select(rows[index]))
 
         def conclude(tapes: list[Tape]) -> Any:
             nonlocal axes
@@ -86,7 +87,7 @@ class Relay:
         call: Arguments,
         blank: Tape,
         count: int,
-        work: Callable[[int, Tape], Any],
+        work: Callable[[Site, int, Tape], Any],
         conclude: Callable[[list[Any]], Any],
     ) -> Any:
         """Every stage does its `work` on `count` micro-batches, and the last makes the output of what it made."""
@@ -100,17 +101,29 @@ class Relay:
                 own_errors.append(error)
                 return Failure(wire.stage, error)
 
-        def step(index: int, tape: Tape) -> Any:
-            backward.receive(index, tape)
-            made = work(index, tape)
-            if not self._is_last:
-                backward.send(index, made)
-            return made
+        def step(site: Site, index: int, tape: Any) -> Any:
+            tape = made[index] if tape is None else tape
 
-        backward = Backward(wire, self._leaves or Leaves(), self._service, count)
+            def act() -> Any:
+                backward.receive(site.stage, index, tape)
+                result = work(site, index, tape)
+                if not site.is_last:
+                    backward.send(site.stage, index, result)
+                return result
+
+            return attempt(act, [tape])
+
+        backward = Backward(wire, self._leaves or Leaves(), self._service, self._sites, count)
         if count not in self._stages:
             self._stages[count] = TapeStage(wire, count)
-        made = self._stages[count].run(lambda index, tape: attempt(lambda: step(index, tape or blank), [tape]))
+        made: list[Any] = [blank] * count
+        for site in self._sites:
+            # A rank with several stages has a turn for each, and the last rank hands the tapes back to the first.
+            if wire.stage == 0 and site.stage > 0:
+                made = wire.receive(wire.stages - 1)
+            made = self._stages[count].run(partial(step, site))
+            if self._is_last and not site.is_last:
+                wire.send(made, 0)
 
         output = attempt(lambda: conclude(made), made) if self._is_last else None
         record = attempt(lambda: _record(before, call, output), [output]) if self._is_last else None
@@ -121,15 +134,15 @@ class Relay:
             raise own_errors[0] if record.stage == wire.stage else record.noted()
         description, tensors, differentiable = record
         if self._leaves is not None:
-            return before.repeat(description, backward.link(tensors, differentiable), self._site.device)
-        return output if self._is_last else before.repeat(description, tensors, self._site.device)
+            return before.repeat(description, backward.link(tensors, differentiable), self._sites[0].device)
+        return output if self._is_last else before.repeat(description, tensors, self._sites[0].device)
 
-    def _advance(self, tape: Tape, call: Arguments) -> Tape:
-        return Replay(self._site, tape).advance(lambda: self._forward(*call.args, **call.kwargs))
+    def _advance(self, site: Site, tape: Tape, call: Arguments) -> Tape:
+        return Replay(site, tape).advance(lambda: self._forward(*call.args, **call.kwargs))
 
     def _finish(self, tape: Tape, call: Arguments) -> Any:
         arguments = (call.args, call.kwargs)
-        return Replay(self._site, tape).finish(lambda: self._forward(*call.args, **call.kwargs), arguments)
+        return Replay(self._sites[-1], tape).finish(lambda: self._forward(*call.args, **call.kwargs), arguments)
 
 
 def _record(before: Snapshot, call: Arguments, output: Any) -> tuple[bytes, list[torch.Tensor], list[bool]]:

@@ -10,18 +10,20 @@ from typing import Any
 import torch
 
 from shardparity import compat
+from shardparity.catalog.units import Units
 from shardparity.parallelizers.builtin.agreement import own_random_stream
 from shardparity.parallelizers.builtin.patching import Forward
+from shardparity.parallelizers.builtin.pipeline.cache import StageCache
 from shardparity.parallelizers.builtin.pipeline.dataflow import Dataflow, Source
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
+from shardparity.parallelizers.builtin.pipeline.intercepting import Function, as_plain_code, intercepting
 from shardparity.parallelizers.builtin.pipeline.layout import Layout
 from shardparity.parallelizers.builtin.pipeline.tape import Absent, Entry, Tape
-from shardparity.parallelizers.builtin.pipeline.units import Units, intercepting
 
 
 @dataclass(frozen=True)
 class Site:
-    """This rank's place in the pipeline."""
+    """One of this rank's stages."""
 
     stage: int
     device: torch.device
@@ -29,6 +31,13 @@ class Site:
     layout: Layout
     stand_ins: list[torch.Tensor]
     """What the weights of other stages are made of here."""
+    functions: set[Function]
+    """The autograd functions that call units."""
+    cache: StageCache
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.layout.stages - 1
 
 
 class _Stop(BaseException):
@@ -70,7 +79,7 @@ class Replay:
         own_stream = own_random_stream(self._site.device, enabled=self._received.seed is not None)
         with own_stream, intercepting(self._site.units, self._call), self._flow.saving_copies():
             self._reseed()
-            with self._flow:
+            with as_plain_code(self._site.functions if torch.is_grad_enabled() else ()), self._flow:
                 yield
 
     def _call(self, unit: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -105,7 +114,8 @@ class Replay:
                 "set example_inputs to inputs of this kind before parallelize()"
             )
         self._flow.require(before.tensors, unit)
-        output = run()
+        with self._site.cache.showing():
+            output = run()
         if self._reach != self._site.layout.head:
             description, tensors = before.record(output)
             # Copies, since the glue may write into what it is given.

@@ -14,10 +14,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from shardparity.catalog.units import find_units
 from shardparity.core.errors import PlanError, one_line
 from shardparity.inputs.make import example_inputs
 from shardparity.parallelizers.builtin.patching import Forward
-from shardparity.parallelizers.builtin.pipeline.units import find_units, intercepting
+from shardparity.parallelizers.builtin.pipeline.intercepting import Function, enclosing_functions, intercepting
 
 _HARMLESS_WEIGHT = 0.01
 
@@ -36,6 +37,8 @@ class Survey:
     calls: list[Call] = field(default_factory=list)
     opening_weights: set[str] = field(default_factory=set)
     """What the glue reads before the first call."""
+    functions: set[Function] = field(default_factory=set)
+    """The autograd functions that call units."""
 
     @property
     def layer_count(self) -> int:
@@ -51,6 +54,8 @@ def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
     def note(unit: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call(unit, unit in units.layers, set())
         survey.calls.append(call)
+        if not torch._C._is_fwd_grad_enabled():
+            survey.functions |= enclosing_functions()
         reads.into = call.weights
         output = forward(*args, **kwargs)
         reads.into = call.glue_weights

@@ -38,6 +38,11 @@ class Tape:
     def tensors(self) -> list[torch.Tensor]:
         return [item for entry in self.entries for item in entry.tensors if isinstance(item, torch.Tensor)]
 
+    def as_leaves(self) -> list[torch.Tensor]:
+        """Has autograd collect the gradients that the sender wants, and returns those tensors."""
+        wanted = zip(self.tensors, self.differentiable, strict=True)
+        return [tensor.requires_grad_() for tensor, differentiable in wanted if differentiable]
+
     def noting_gradients(self) -> "Tape":
         return replace(self, differentiable=tuple(tensor.requires_grad for tensor in self.tensors))
 

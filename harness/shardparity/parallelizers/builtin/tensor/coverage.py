@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from shardparity.catalog.ends import Slot, find_ends
+from shardparity.catalog.units import find_units
 from shardparity.core.coverage import TensorCoverage
-from shardparity.parallelizers.builtin.pipeline.units import find_units
 from shardparity.parallelizers.builtin.tensor.tensor import TensorSplit
 
 _ROUTER = "every rank must choose the same experts"

@@ -64,7 +64,7 @@ class SplitLogits(Tensor):
         """None where the operation needs the whole vocabulary."""
         if func is F.cross_entropy and self.ndim == 2 and not kwargs.pop("label_smoothing", 0):
             loss = self._like(self._log_softmax(self.part.dtype))._likelihood(*args, **kwargs)
-            return None if loss is None else loss.to(self.dtype)
+            return loss if loss is None or torch.is_autocast_enabled(self.device.type) else loss.to(self.dtype)
         if func is F.nll_loss and self.ndim == 2:
             return self._likelihood(*args, **kwargs)
         if func is F.log_softmax and kwargs.get("dim") in (-1, self.ndim - 1):

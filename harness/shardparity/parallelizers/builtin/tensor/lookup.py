@@ -48,6 +48,8 @@ class Blocks:
     blocks: list[Block] = field(default_factory=list)
     whole: dict[str, str] = field(default_factory=dict)
     """The modules that a policy fits and cannot split, and why."""
+    unused: list[str] = field(default_factory=list)
+    """The registered policies that split nothing in this model."""
 
 
 def find_blocks(model: nn.Module) -> Blocks:
@@ -70,6 +72,8 @@ def find_blocks(model: nn.Module) -> Blocks:
                 else:
                     found.blocks.append(block)
                     taken |= block.cuts.keys()
+    fitted = {block.policy.name for block in found.blocks}
+    found.unused = [name for name in _registered if name not in fitted]
     return found
 
 

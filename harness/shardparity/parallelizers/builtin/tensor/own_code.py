@@ -1,7 +1,8 @@
 """Adjusts the few operations in a block's own code that cannot be reached through a layer or an attribute."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardparity.parallelizers.builtin.collectives import Ranks
-from shardparity.parallelizers.builtin.tensor.block import Block
+from shardparity.parallelizers.builtin.patching import Forward, around
+from shardparity.parallelizers.builtin.tensor.block import Block, attribute
 from shardparity.parallelizers.builtin.tensor.layers import sum_parts
 
 _RESHAPES = {torch.Tensor.view, torch.Tensor.reshape, torch.reshape}
@@ -61,3 +63,26 @@ class OwnCode(TorchFunctionMode):
 
 def _sizes(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(arguments[0]) if arguments and isinstance(arguments[0], tuple | list) else arguments
+
+
+@contextlib.contextmanager
+def drawing_own_heads(block: Block, ranks: Ranks) -> Iterator[None]:
+    """Draws what the unsplit module would, and keeps this rank's heads."""
+    own = ranks.share(block.heads or 0)
+    passed_over = own.start
+
+    def draw(method: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal passed_over
+        if "num_heads" in kwargs:
+            return method(*args, **kwargs | {"num_heads": block.heads})[own.start : own.stop]
+        for _ in range(passed_over):
+            method(*args, **kwargs)
+        passed_over = 0
+        return method(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for path in block.policy.drawing:
+            if attribute(block.module, path):
+                owner, _, name = path.rpartition(".")
+                stack.callback(around(block.module.get_submodule(owner), draw, name))
+        yield

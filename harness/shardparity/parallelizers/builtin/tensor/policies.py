@@ -37,6 +37,7 @@ def _bert(name: str, column: str, inner: str = "self", **more: Any) -> Policy:
 
 _BERT_QKV = "query key value"
 _WINDOWED_QKV = f"{_BERT_QKV} query_global key_global value_global"
+_RANDOM_BLOCKS = ("self._bigbird_block_rand_mask", "self._bigbird_block_rand_mask_with_head")
 _PROJ_QKV = "q_proj k_proj v_proj"
 _GROUPED: dict[str, Any] = {"head_size": "head_dim", "key_value": ("k_proj", "v_proj"), "divide": HEAD_COUNTS}
 _WINDOWED: dict[str, Any] = {"divide": (), "reshapes_to_input": True, "attention_axes": (2, 1)}
@@ -62,9 +63,14 @@ _ATTENTION = (
     _bert(
         "led", _WINDOWED_QKV, "longformer_self_attn", row="output", heads="longformer_self_attn.num_heads", **_WINDOWED
     ),
-    _bert("bert", f"{_BERT_QKV} w2e_query? e2w_query? e2e_query?", whole_if={"quant_mode": _QUANTIZED}),
+    _bert(
+        "bert",
+        f"{_BERT_QKV} w2e_query? e2w_query? e2e_query?",
+        drawing=_RANDOM_BLOCKS,
+        whole_if={"quant_mode": _QUANTIZED},
+    ),
     _bert("lxmert-cross", _BERT_QKV, "att"),
-    _bert("bigbird-pegasus", _BERT_QKV, row="output"),
+    _bert("bigbird-pegasus", _BERT_QKV, row="output", drawing=_RANDOM_BLOCKS),
     _bert(
         "deberta",
         "in_proj pos_proj? pos_q_proj?",
@@ -81,8 +87,18 @@ _ATTENTION = (
     _attention("llama", _PROJ_QKV, "o_proj", **_GROUPED),
     _attention("ctrl", "Wq Wk Wv", "dense", heads="num_heads"),
     _attention("distilbert", "q_lin k_lin v_lin", "out_lin", heads="n_heads"),
-    _attention("gpt2-cross", "q_attn c_attn", "c_proj", fused={"c_attn": 2}, heads="num_heads", divide="split_size"),
-    _attention("gpt2", "c_attn", "c_proj", fused={"c_attn": 3}, heads="num_heads", divide="split_size"),
+    _attention(
+        "gpt2-cross",
+        "q_attn c_attn",
+        "c_proj",
+        classes="*GPT2*",
+        fused={"c_attn": 2},
+        heads="num_heads",
+        divide="split_size",
+    ),
+    _attention(
+        "gpt2", "c_attn", "c_proj", classes="*GPT2*", fused={"c_attn": 3}, heads="num_heads", divide="split_size"
+    ),
     _attention("openai-gpt", "c_attn", "c_proj", fused={"c_attn": 3}, heads="n_head", divide="split_size"),
     _attention(
         "t5",

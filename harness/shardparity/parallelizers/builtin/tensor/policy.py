@@ -1,14 +1,22 @@
 """What a tensor-parallel policy declares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, get_origin, get_type_hints
 
+from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from shardparity.core.errors import UsageError
 
 Names = tuple[str, ...]
 OPTIONAL = "?"
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +68,8 @@ class Policy:
     """The module's code reshapes the heads to the width of its input, which is whole."""
     draws_by_head: bool = False
     """The module draws a random tensor whose first axis is the heads."""
+    drawing: Names = ()
+    """Methods that draw for the heads in turn: one head a call, or a list for `num_heads` of them."""
 
     inner: Names = ()
     """Modules between column and row whose weights stay whole, so that their gradients are summed."""
@@ -69,10 +79,13 @@ class Policy:
     """Attributes that rule the split out when they are set, and why."""
 
     def __post_init__(self) -> None:
-        for declared in fields(self):
-            value = getattr(self, declared.name)
-            if isinstance(declared.default, tuple):
-                object.__setattr__(self, declared.name, (value,) if isinstance(value, str | type) else tuple(value))
+        for name, kind in get_type_hints(Policy).items():
+            value = getattr(self, name)
+            value = (value,) if get_origin(kind) is tuple and isinstance(value, str | type) else value
+            try:
+                object.__setattr__(self, name, _adapter(kind).validate_python(value))
+            except ValidationError:
+                raise UsageError(f"{name} of the policy '{self.name}' cannot be {value!r:.60}; correct it") from None
         if not self.parts:
             raise UsageError(f"the policy '{self.name}' splits nothing; name its column and row layers")
         if bool(self.column or self.scattered or self.summed) != bool(self.row or self.scattered or self.summed):

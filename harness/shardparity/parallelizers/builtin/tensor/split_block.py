@@ -12,7 +12,7 @@ from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import Attribute, Forward, Undo, around, using_attributes, using_weights
 from shardparity.parallelizers.builtin.tensor.block import Block, attribute
 from shardparity.parallelizers.builtin.tensor.layers import SplitLayer, sum_parts
-from shardparity.parallelizers.builtin.tensor.own_code import OwnCode, needs_adjusting
+from shardparity.parallelizers.builtin.tensor.own_code import OwnCode, drawing_own_heads, needs_adjusting
 from shardparity.parallelizers.builtin.tensor.request import Request
 from shardparity.parallelizers.builtin.tensor.shards import local_weights
 
@@ -47,6 +47,7 @@ class SplitBlock:
         with (
             using_weights(weights),
             using_attributes(self._own_sizes()),
+            drawing_own_heads(block, ranks),
             OwnCode(block, ranks) if needs_adjusting(block) else contextlib.nullcontext(),
         ):
             output = self._with_whole_attentions(forward, *args, **kwargs)

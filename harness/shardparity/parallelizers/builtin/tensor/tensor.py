@@ -25,6 +25,7 @@ class TensorSplit:
     def __init__(self, model: nn.Module, ends: Ends) -> None:
         self._model, found = model, find_blocks(model)
         self.blocks, self.whole = found.blocks, found.whole | ends.whole
+        self._unused = found.unused
         self._ends = [layer for layer in ends.layers if layer.is_vocabulary]
 
     @cached_property
@@ -50,6 +51,10 @@ class TensorSplit:
         for reason in dict.fromkeys(self.whole.values()):
             paths = [path for path, own in self.whole.items() if own == reason]
             warnings.warn(f"whole on every tp rank, since {reason}: {some_of(paths)}", ParityWarning, stacklevel=2)
+        if self._unused:
+            warnings.warn(
+                f"registered policies that fit nothing here: {some_of(self._unused)}", ParityWarning, stacklevel=2
+            )
         shard(self._model, self.cuts, mesh, undo)
         for block in self.blocks:
             SplitBlock(block, ranks, request).install(undo)

@@ -1,16 +1,8 @@
-"""Finds a model's units and which of them are layers, and intercepts calls to them."""
+"""Finds the modules that own a model's weights, and which of them are its layers."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
-
-from shardparity.parallelizers.builtin.patching import Forward, wrap_method
-
-Handler = Callable[[str, Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -18,6 +10,10 @@ class Units:
     modules: dict[str, nn.Module]
     layers: frozenset[str]
     """The repeated blocks, which `layers_per_stage` counts."""
+
+    @property
+    def layer_modules(self) -> list[nn.Module]:
+        return [module for name, module in self.modules.items() if name in self.layers]
 
 
 def find_units(model: nn.Module) -> Units:
@@ -46,30 +42,6 @@ def find_units(model: nn.Module) -> Units:
     # Beside attention blocks, a stack of convolutions or norms is not what anyone means by layers.
     attending = [stack for stack in stacks if any(_attends(by_name[name]) for name in stack)]
     return Units(by_name, frozenset(name for stack in attending or stacks for name in stack))
-
-
-@contextlib.contextmanager
-def intercepting(units: Units, handler: Handler) -> Iterator[None]:
-    """Sends calls to `handler`, except those that one unit makes to another."""
-    inside = False
-
-    def wrap(name: str, forward: Forward) -> Forward:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal inside
-            if inside:
-                return forward(*args, **kwargs)
-            inside = True
-            try:
-                return handler(name, forward, args, kwargs)
-            finally:
-                inside = False
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for name, module in units.modules.items():
-            stack.callback(wrap_method(module, functools.partial(wrap, name)))
-        yield
 
 
 def _has_weights(module: nn.Module) -> bool:

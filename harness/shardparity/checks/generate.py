@@ -1,0 +1,108 @@
+"""The split model generates the unsplit model's tokens, from the same logits at every step.
+
+Each run is steered by the scores of the plain reference run. So all runs take the same path, a near tie cannot part
+them, and a twin is judged on its own logits for the same prefixes.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import LogitsProcessor, LogitsProcessorList
+
+from shardparity.checks.subject import Subject
+from shardparity.compare.observation import Measured, Observation, to_host
+from shardparity.core.errors import UnavailableError, UnsupportedError
+from shardparity.core.seeds import derive_seed
+from shardparity.inputs.derived import prompts
+
+NEEDS = ("parallelize",)
+_STEPS = 5
+_SEARCHES: dict[str, dict[str, Any]] = {
+    "greedy": {"use_cache": True},
+    "uncached": {"use_cache": False},
+    "beam": {"use_cache": True, "num_beams": 2, "early_stopping": True},
+    "sampled": {"use_cache": True, "do_sample": True},
+}
+
+
+def observe(subject: Subject) -> Observation:
+    model: Any = subject.model
+    if not (subject.task.decodes and getattr(model, "can_generate", bool)()):
+        raise UnavailableError(f"{type(model).__name__} does not generate")
+    seen, tokens = Observation(), _special_tokens(model)
+    twin = subject.split(model)
+    generate = getattr(twin, "generate", None) or getattr(getattr(twin, "module", None), "generate", None)
+    if generate is None:
+        raise UnsupportedError("the parallel model has no generate()")
+
+    def run(**options: Any) -> torch.Tensor:
+        inputs = prompts(subject.fresh_batch().inputs, tokens["pad_token_id"])
+        common = {"max_new_tokens": _STEPS, "num_beams": 1, "do_sample": False, "forced_eos_token_id": None}
+        with subject.running(), torch.no_grad():
+            return to_host(generate(**inputs, **common | tokens | options))
+
+    def search(name: str, options: dict[str, Any]) -> None:
+        steering = _Steering(subject, name, tokens["eos_token_id"], options)
+        seen.values[f"{name} tokens"] = run(**options, logits_processor=LogitsProcessorList([steering]))
+        seen.values[f"{name} steps"] = len(steering.logits)
+        if len({logits.shape for logits in steering.logits}) == 1:
+            seen.values[f"{name} logits"] = Measured(torch.stack(steering.logits))
+        else:
+            seen.values |= {f"{name} logits[{step}]": Measured(each) for step, each in enumerate(steering.logits)}
+
+    def sample_freely(use_cache: bool) -> None:
+        with subject.seeded_apart():
+            sampled = run(use_cache=use_cache, do_sample=True, top_k=0, temperature=2.0, min_new_tokens=_STEPS)
+        seen.values["ranks that are seeded apart sample the same tokens"] = subject.same_in_replica(sampled.tolist())
+
+    has_cache = True
+    for name, options in _SEARCHES.items():
+        options = options | {"use_cache": options["use_cache"] and has_cache}
+        subject.optionally(f"generate ({name})", partial(search, name, options))
+        has_cache = "generate (greedy)" not in subject.impossible
+    subject.optionally("sample", partial(sample_freely, has_cache))
+    seen.main = next((name for name, value in seen.values.items() if isinstance(value, Measured)), None)
+    if seen.main is None and subject.is_reference:
+        raise UnavailableError(f"the unsplit model cannot generate: {next(iter(subject.impossible.values()))}")
+    return seen
+
+
+def _special_tokens(model: Any) -> dict[str, int]:
+    """Rows can only finish apart if there is a token to end them with, and one to fill them."""
+    size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or 4
+    found = {}
+    for name, spare in (("eos_token_id", 3), ("pad_token_id", 0)):
+        value = getattr(model.generation_config, name, None)
+        value = value[0] if isinstance(value, list) and value else value
+        found[name] = value if isinstance(value, int) and 0 <= value < size else spare
+    return found
+
+
+class _Steering(LogitsProcessor):  # type: ignore[misc]
+    def __init__(self, subject: Subject, name: str, end: int, options: dict[str, Any]) -> None:
+        self._subject, self._end, self._options = subject, end, options
+        self._leads = subject.is_reference and name not in subject.script
+        self._scores: list[torch.Tensor] = subject.script.setdefault(name, [])
+        self.logits: list[torch.Tensor] = []
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        step = len(self.logits)
+        self.logits.append(to_host(scores))
+        if self._leads:
+            self._scores.append(self._choose(step, to_host(scores)))
+        if step < len(self._scores) and self._scores[step].shape == scores.shape:
+            return self._scores[step].to(scores, copy=True)
+        return scores
+
+    def _choose(self, step: int, scores: torch.Tensor) -> torch.Tensor:
+        """The first replica's first row runs to the end. The others finish earlier, and not together."""
+        rows = torch.arange(len(scores)) // self._options.get("num_beams", 1)
+        last_steps = torch.where((rows == 0) & (self._subject.replica == 0), _STEPS, 2 + rows % 2)
+        best = scores.amax(-1)
+        scores[:, self._end] = torch.where(step % _STEPS >= last_steps, best + 50, -torch.inf)
+        if self._options.get("do_sample"):
+            chance = torch.Generator().manual_seed(derive_seed(self._subject.settings.seed, f"sample {step}"))
+            chosen = torch.multinomial(scores.softmax(-1), 1, generator=chance)
+            scores = torch.full_like(scores, -torch.inf).scatter(1, chosen, 0.0)
+        return scores

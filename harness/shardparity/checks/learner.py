@@ -1,0 +1,111 @@
+"""A model that a check has split in order to train it, and what can be read from it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardparity.checks.locating import locate
+from shardparity.checks.plain_trainer import PlainTrainer
+from shardparity.checks.subject import Subject
+from shardparity.compare.objective import objective
+from shardparity.compare.observation import Measured, Observation, condensed, to_host
+from shardparity.core.plan import Plan
+from shardparity.core.training import Training
+from shardparity.inputs.batch import Arguments
+from shardparity.parallelizers.training.trainer import Losses, Update
+from shardparity.parallelizers.training.weights import Weights, local
+
+OVERFLOWING_STEP = 1
+
+
+class Learner:
+    def __init__(self, subject: Subject, model: nn.Module, mixed: bool, plan: Plan | None = None) -> None:
+        """`mixed` keeps float32 master weights under a narrow dtype. `plan` is one other than the case's."""
+        is_narrow = subject.dtype in (torch.bfloat16, torch.float16)
+        self._subject, self._plan, self._precision = subject, plan, subject.dtype if mixed and is_narrow else None
+        model = model.float() if self._precision else model
+        self.initial = {name: to_host(weight) for name, weight in model.named_parameters()}
+        firsts = {weight: name for name, weight in model.named_parameters()}
+        ties = {name: firsts[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
+        self.twin = subject.split(model, plan)
+        self._places = locate(self.twin, self.initial, ties)
+        self.weights = Weights(self.twin, self._places, subject.is_distributed(plan))
+        self.restart(subject.settings.training)
+
+    def restart(self, training: Training) -> None:
+        """With a new trainer."""
+        if self._plan is not None:
+            training = training.model_copy(update={"zero": 0, "stage_inputs": None})
+        settings = {"training": training, "precision": self._precision, "loss": objective}
+        self.trainer: Any = (
+            PlainTrainer(self.twin, training, self._precision, objective)
+            if self._subject.is_reference
+            else self._subject.trainer(self.twin, self._plan, self._places, settings)
+        )
+
+    def backward(self, microbatches: Sequence[Arguments]) -> Losses:
+        with self._subject.running(training=True):
+            losses: Losses = self.trainer.backward(microbatches)
+        return losses
+
+    def step(self, number: int) -> tuple[Losses, Update]:
+        subject = self._subject
+        count = subject.settings.training.accumulation * subject.microbatches_a_pass
+        losses = self.backward(subject.microbatches(number * count, count))
+        if self._precision == torch.float16 and number == OVERFLOWING_STEP and subject.is_last_rank:
+            # On one rank alone, so that the others must learn of it.
+            gradients = (local(weight.grad) for weight in self.weights.held.values() if weight.grad is not None)
+            next(gradient for gradient in gradients if gradient.numel()).detach().fill_(torch.inf)
+        if not subject.is_reference:
+            return losses, self.trainer.update()
+        update = self.trainer.update(skip=subject.script.get(f"skips step {number}", False))
+        subject.script.setdefault(f"skips step {number}", update.skipped)
+        return losses, update
+
+    def clear_gradients(self) -> None:
+        for weight in self.weights.held.values():
+            weight.grad = None
+
+    def gradients(self) -> dict[str, torch.Tensor | None]:
+        return self.weights.whole({name: weight.grad for name, weight in self.weights.held.items()})
+
+    def values(self) -> dict[str, Any]:
+        self.weights.reshard()
+        return self.weights.whole(self.weights.held)
+
+    def updates(self) -> dict[str, torch.Tensor | None]:
+        """How far each weight has moved. In the weight itself, that would be lost beside its size."""
+        return {name: value - self.initial.get(name, 0) for name, value in self.values().items()}
+
+    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        """By what the optimizer keeps, and then by weight."""
+        state = self.trainer.optimizer_state
+        kinds = {
+            kind for rank in self.weights.from_every_rank([*{k for s in state.values() for k in s}]) for kind in rank
+        }
+        by_kind = {kind: {name: own[kind] for name, own in state.items() if kind in own} for kind in sorted(kinds)}
+        return {
+            kind: {name: int(step) for name, step in own.items()} if kind == "step" else self.weights.whole(own)
+            for kind, own in by_kind.items()
+        }
+
+    def record(self, seen: Observation, kind: str, values: Mapping[str, Any]) -> None:
+        """A rank answers for the weights that it has a value for. One that no rank has a value for is missing."""
+        everywhere = {name for rank in self.weights.from_every_rank(list(values)) for name in rank}
+        seen.elsewhere |= {f"{kind} of {name}" for name in everywhere - values.keys()}
+        for name, value in values.items():
+            is_tensor = isinstance(value, torch.Tensor)
+            seen.values[f"{kind} of {name}"] = Measured(condensed(value), kind=kind) if is_tensor else value
+
+    def record_losses(self, seen: Observation, name: str, losses: Sequence[Losses]) -> None:
+        """Together, since three runs say little about the noise of one number."""
+        every = [loss for each in losses for loss in self._subject.across_replicas(each.microbatches)]
+        # A micro-batch with no labels has no mean.
+        seen.values[f"{name} of each micro-batch"] = Measured(numbers(every).nan_to_num(0.0))
+        seen.values[name] = Measured(numbers([each.mean for each in losses]))
+
+
+def numbers(values: Sequence[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float64)

@@ -1,0 +1,75 @@
+"""The reference's training loop: torch's own clipping and loss scaling, and nothing of the trainer under test."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from shardparity.catalog.classes import task_of
+from shardparity.core.spec import Task
+from shardparity.core.training import Training
+from shardparity.parallelizers.training.microbatches import Microbatch, label_count
+from shardparity.parallelizers.training.optimizer import State, build_optimizer
+from shardparity.parallelizers.training.trainer import Loss, Losses, Update
+
+
+class PlainTrainer:
+    def __init__(self, model: nn.Module, training: Training, precision: torch.dtype | None, loss: Loss) -> None:
+        self._model, self._training, self._precision, self._loss = model, training, precision, loss
+        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._optimizer = build_optimizer(self._weights.values(), training)
+        self._device = next(model.parameters()).device.type
+        self._scaler = torch.amp.GradScaler(
+            self._device,
+            init_scale=training.loss_scale,
+            growth_interval=training.loss_scale_interval,
+            enabled=precision == torch.float16,
+        )
+        self.steps = 0
+
+    def backward(self, microbatches: Sequence[Microbatch]) -> Losses:
+        losses = []
+        for microbatch, share in zip(microbatches, self._shares(microbatches), strict=True):
+            loss = self._loss_of(microbatch)
+            self._scaler.scale(loss * share).backward()
+            losses.append(loss.item())
+        return self._mean(microbatches, losses)
+
+    def update(self, skip: bool = False) -> Update:
+        """A run in another dtype is told to `skip` the steps that the plain run skipped."""
+        scale, weights = self._scaler.get_scale(), self._weights.values()
+        self._scaler.unscale_(self._optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(weights, self._training.clip or torch.inf)
+        self._optimizer.param_groups[0]["lr"] = self._training.rate_at(self.steps)
+        if self._scaler.is_enabled() or not skip:
+            self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        self.steps += 1
+        return Update(float(norm), self._scaler.get_scale(), skip or self._scaler.get_scale() < scale)
+
+    @torch.no_grad()
+    def evaluate(self, microbatches: Sequence[Microbatch]) -> Losses:
+        self._model.eval()
+        losses = self.mean_loss(microbatches)
+        self._model.train()
+        return losses
+
+    def mean_loss(self, microbatches: Sequence[Microbatch]) -> Losses:
+        return self._mean(microbatches, [self._loss_of(microbatch).item() for microbatch in microbatches])
+
+    @property
+    def optimizer_state(self) -> State:
+        return {name: state for name, weight in self._weights.items() if (state := self._optimizer.state.get(weight))}
+
+    def _loss_of(self, microbatch: Microbatch) -> torch.Tensor:
+        with torch.autocast(self._device, self._precision, enabled=self._precision is not None):
+            return self._loss(self._model(**microbatch), microbatch)
+
+    def _shares(self, microbatches: Sequence[Microbatch]) -> list[float]:
+        counts = [label_count(each, task_of(type(self._model)) is Task.CAUSAL_LM) for each in microbatches]
+        return [count / max(1, sum(counts)) for count in counts]
+
+    def _mean(self, microbatches: Sequence[Microbatch], losses: list[float]) -> Losses:
+        shares = self._shares(microbatches)
+        return Losses(sum(loss * share for loss, share in zip(losses, shares, strict=True) if share), losses)

@@ -1,0 +1,141 @@
+"""The subject on one rank, split by the parallelizer under test."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardparity.catalog.steadying import for_training
+from shardparity.checks.subject import Subject
+from shardparity.compare.evidence import Holding, holding_of
+from shardparity.compare.mesh import place_along, replica_of
+from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
+from shardparity.compare.slices import Watch
+from shardparity.core.errors import PlanError
+from shardparity.core.plan import ENDS, Plan
+from shardparity.parallelizers.mesh import mesh_for
+from shardparity.parallelizers.protocol import Context, reason_to_decline
+from shardparity.parallelizers.training.trainer import Trainer
+
+
+@dataclass(kw_only=True)
+class Twin(Subject):
+    is_reference: ClassVar[bool] = False
+
+    parallelizer: Any
+    context: Context
+    holdings: list[Holding] = field(default_factory=list)
+    """What this rank held after each split."""
+    watch: Watch = field(default_factory=Watch)
+    _is_split: bool = False
+    _is_seeded_apart: bool = False
+
+    def split(self, model: nn.Module, plan: Plan | None = None) -> Any:
+        """Under the case's plan, unless another is given."""
+        if plan is not None:
+            return self._parallelize(model, plan) if plan.splits else model
+        twin = self._parallelize(model, None)
+        self.holdings.append(holding_of(twin))
+        self._is_split = True
+        return twin
+
+    def join(self, twin: Any) -> nn.Module:
+        self._is_split = False
+        return _module(self.parallelizer.deparallelize(twin, self.context), "deparallelize")
+
+    def trainer(self, twin: nn.Module, plan: Plan | None, places: Any, settings: dict[str, Any]) -> Any:
+        """The parallelizer's own, if it has one."""
+        context, make = self._context(plan), getattr(self.parallelizer, "trainer", None)
+        own = make(twin, context, **settings) if make and context.plan.splits else None
+        return own or Trainer(twin, context, places=places, **settings)
+
+    def another_plan(self, model: nn.Module) -> Plan | None:
+        """On the same ranks. Only a parallelizer that can decline says which plans it takes."""
+        own = self.context.plan
+        for axis in ("fsdp", "tp", "pp", "dp") if hasattr(self.parallelizer, "declines") and own.degrees else ():
+            with contextlib.suppress(PlanError):
+                plan = Plan.parse({axis: own.world_size}, "plan")
+                if plan.degrees != own.degrees and not reason_to_decline(self.parallelizer, model, plan):
+                    return plan
+        return None
+
+    def is_distributed(self, plan: Plan | None) -> bool:
+        return bool((plan or self.context.plan).degrees)
+
+    @property
+    def is_last_rank(self) -> bool:
+        return dist.get_rank() == dist.get_world_size() - 1
+
+    def on_any_rank(self, condition: bool) -> bool:
+        return any(_from_every_rank(condition))
+
+    def same_in_replica(self, value: Any) -> bool:
+        return all(
+            other == value for replica, other in _from_every_rank((self.replica, value)) if replica == self.replica
+        )
+
+    def across_replicas(self, values: list[float]) -> list[float]:
+        plan = self.context.plan
+        by_replica = {replica_of(plan, rank): each for rank, each in enumerate(_from_every_rank(values))}
+        return [value for _, each in sorted((by_replica | {self.replica: values}).items()) for value in each]
+
+    def may_be_silent(self) -> bool:
+        plan = self.context.plan
+        early = place_along(plan, "pp", dist.get_rank()) < plan.pp - 1
+        return early and self.settings.parallelizer != "builtin"
+
+    @contextlib.contextmanager
+    def running(self, training: bool = False) -> Iterator[None]:
+        """The slices that a model reads are watched in the very calls that are judged, while it is split."""
+        is_serialized = any(self.context.plan.slices(end) > 1 for end in ENDS)
+        with self.watch if is_serialized and self._is_split else contextlib.nullcontext(), super().running(training):
+            yield
+
+    @contextlib.contextmanager
+    def seeded_apart(self) -> Iterator[None]:
+        self._is_seeded_apart = True
+        try:
+            yield
+        finally:
+            self._is_seeded_apart = False
+
+    def optionally(self, step: str, take: Callable[[], Any]) -> Any:
+        return None if step in self.impossible else take()
+
+    def gradients_after_one_pass(self, model: nn.Module) -> Gradients:
+        """Splits a model that no check has touched, since this is evidence and no part of any check."""
+        twin = self._parallelize(for_training(model), None)
+        with torch.enable_grad(), Subject.running(self, training=True):
+            total = something_to_differentiate(twin(**self.fresh_batch().labelled))
+            if self.on_any_rank(total is None) or total is None:
+                return {}
+            total.backward()
+        return gradients_of(twin)
+
+    def _parallelize(self, model: nn.Module, plan: Plan | None) -> nn.Module:
+        return _module(self.parallelizer.parallelize(model, self._context(plan)), "parallelize")
+
+    def _context(self, plan: Plan | None) -> Context:
+        if plan is None:
+            return self.context
+        return dataclasses.replace(self.context, plan=plan, mesh=mesh_for(plan, self.device), options={})
+
+    def _seed(self) -> int:
+        return super()._seed() + dist.get_rank() * self._is_seeded_apart
+
+
+def _from_every_rank(item: Any) -> list[Any]:
+    items = [item] * dist.get_world_size()
+    dist.all_gather_object(items, item)
+    return items
+
+
+def _module(returned: Any, method: str) -> nn.Module:
+    if not isinstance(returned, nn.Module):
+        raise TypeError(f"{method} returned {type(returned).__name__}; it must return the model, a torch.nn.Module")
+    return returned

@@ -1,0 +1,40 @@
+"""What a model is trained on in a check."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+
+from shardparity.compare.padding import padded_positions
+from shardparity.core.errors import UnsupportedError
+
+
+def objective(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
+    """The model's own loss. Without one, a mean over the rows that every float output counts in."""
+    if output is None:
+        raise UnsupportedError(
+            "this pipeline answers on its last stage alone, so it can be trained by a trainer() only"
+        )
+    fields = output if isinstance(output, Mapping) else {"": output}
+    if isinstance(loss := fields.get("loss"), torch.Tensor):
+        return _whole(loss).sum()
+    # Tuples within an output are hidden states, attentions and memories, which are not always there.
+    tensors = list(fields.values()) if fields is output else tree_leaves(output)
+    floats = [_whole(each) for each in tensors if isinstance(each, torch.Tensor) and each.is_floating_point()]
+    return torch.stack([_score(tensor, inputs) for tensor in floats if tensor.numel()]).sum()
+
+
+def _score(tensor: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
+    """Uneven across the features, since a final norm makes their plain sum and their square constant."""
+    values = torch.atleast_2d(tensor.float())
+    pattern = torch.arange(values.shape[-1], device=values.device).float().cos()
+    distances = (values - pattern).square()
+    if (padded := padded_positions(values, inputs, per_token=False)) is not None:
+        distances = distances.masked_fill(padded.to(values.device), 0)
+    return distances.sum().div(len(values) * values.shape[-1])
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,1 @@
+"""A training program for a model under any split."""

@@ -1,0 +1,70 @@
+"""Writes a split model as one checkpoint that plain `from_pretrained` loads."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from shardparity.core.errors import UsageError
+from shardparity.parallelizers.training.weights import Weights, plain_name
+
+
+def pretrained_within(model: nn.Module) -> Any:
+    """The transformers model that `model` is or wraps, if there is one."""
+    inner = getattr(model, "module", None) or getattr(model, "_orig_mod", model)
+    return next((each for each in (model, inner) if isinstance(each, PreTrainedModel)), None)
+
+
+def own_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The saved buffers of the modules that this rank runs. Every stage has the others too, but never updates them."""
+    saved, found = model.state_dict(keep_vars=True).keys(), {}
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        weights = model.get_submodule(name.rpartition(".")[0])._parameters
+        if name in saved and (not weights or "weight" not in weights or weights["weight"] is not None):
+            found[plain_name(name)] = buffer
+    return found
+
+
+def save_merged(model: nn.Module, weights: Weights, folder: str | Path, **options: Any) -> None:
+    """Collective. The first rank writes, and an error of its is raised on all."""
+    pretrained = pretrained_within(model)
+    if pretrained is None:
+        raise UsageError(f"{type(model).__name__} is no transformers model; save it sharded, or deparallelize() it")
+    own = {**weights.whole(weights.held), **{name: buffer.cpu() for name, buffer in own_buffers(model).items()}}
+    names = weights.from_every_rank(list(own))
+    rank = torch.distributed.get_rank() if weights.distributed else 0
+    earlier = {name for held in names[:rank] for name in held}
+    parts: Any = [own] * len(names) if rank == 0 else None
+    if weights.distributed:
+        torch.distributed.gather_object({name: own[name] for name in own.keys() - earlier}, parts, dst=0)
+
+    failure: Exception | None = None
+    try:
+        if rank == 0:
+            _write(pretrained, {name: tensor for part in parts for name, tensor in part.items()}, folder, options)
+    except Exception as error:
+        failure = error
+    if first := weights.from_every_rank(failure)[0]:
+        raise failure or first
+
+
+def _write(pretrained: Any, state: dict[str, torch.Tensor], folder: str | Path, options: dict[str, Any]) -> None:
+    plain_class = next(kind for kind in type(pretrained).__mro__ if _is_plain(kind))
+    with torch.device("meta"):
+        skeleton = plain_class(copy.deepcopy(pretrained.config))
+    skeleton.to(next(tensor.dtype for tensor in state.values() if tensor.is_floating_point()))
+    if hasattr(pretrained, "generation_config"):
+        skeleton.generation_config = pretrained.generation_config
+    aliases = dict(skeleton.named_parameters(remove_duplicate=False))
+    by_weight = {aliases[name]: tensor for name, tensor in state.items() if name in aliases}
+    tied = {name: by_weight[weight] for name, weight in aliases.items() if weight in by_weight}
+    skeleton.save_pretrained(folder, state_dict=tied | state, **options)
+
+
+def _is_plain(kind: type) -> bool:
+    """Not one of the subclasses that splitting makes."""
+    is_split = any(hasattr(kind, method) for method in ("deparallelize", "reshard"))
+    return issubclass(kind, PreTrainedModel) and not is_split

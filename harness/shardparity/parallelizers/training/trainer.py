@@ -1,0 +1,273 @@
+"""The training and evaluation program that a `Training` describes."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+from shardparity.catalog.classes import task_of
+from shardparity.compare.mesh import replica_of
+from shardparity.core.errors import UsageError
+from shardparity.core.plan import Plan
+from shardparity.core.seeds import derive_seed
+from shardparity.core.spec import Task
+from shardparity.core.training import Training
+from shardparity.parallelizers.protocol import Context
+from shardparity.parallelizers.training.checkpoints import Checkpoints
+from shardparity.parallelizers.training.merged import pretrained_within, save_merged
+from shardparity.parallelizers.training.microbatches import Microbatch, label_count, pad_to_one_length
+from shardparity.parallelizers.training.optimizer import SplitOptimizer, State
+from shardparity.parallelizers.training.recompute import recomputing
+from shardparity.parallelizers.training.weights import Place, Weights
+
+Loss = Callable[[Any, Microbatch], torch.Tensor]
+Schedule = Callable[[Sequence[Microbatch], Callable[[int, Any], torch.Tensor]], None]
+"""Takes micro-batches forward and back. It calls the function on each one's number and output, where it has those."""
+
+
+@dataclass(frozen=True)
+class Losses:
+    mean: float
+    """Over all labels of all replicas."""
+    microbatches: list[float]
+    """This replica's own."""
+
+
+@dataclass(frozen=True)
+class Update:
+    norm: float
+    """Of all gradients together, before clipping."""
+    loss_scale: float
+    """For the next step."""
+    skipped: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    losses: Losses
+    update: Update
+
+
+def own_loss(output: Any, microbatch: Microbatch) -> torch.Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if not isinstance(loss, torch.Tensor):
+        raise UsageError("the model returned no loss; give it labels, or give the trainer a loss function")
+    return loss
+
+
+class Trainer:
+    """Every rank makes one and calls each method, with its replica's micro-batches."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        context: Context | None = None,
+        *,
+        training: Training | Mapping[str, Any] | None = None,
+        precision: torch.dtype | None = None,
+        loss: Loss = own_loss,
+        places: Mapping[str, Place] | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        """`precision` is for autocast. The last two are for a parallelizer to give."""
+        self.model, self.training = model, Training.parse(training or {}, "training")
+        self._plan, self._mesh = (context.plan, context.mesh) if context else (Plan(), None)
+        self._device = context.device if context else next(model.parameters()).device
+        self._precision = None if precision == torch.float32 else precision
+        self._loss, self._schedule = loss, schedule or self._one_by_one
+        self._check_settings()
+        self.steps, self.loss_scale = 0, self.training.loss_scale if precision == torch.float16 else 1.0
+        self._passes = self._clean_steps = 0
+        self._weights = Weights(model, places or {}, distributed=self._mesh is not None)
+        self._optimizer = SplitOptimizer(self._weights, self.training, self._group("dp"))
+        self._checkpoints = Checkpoints(model, self._weights)
+        self._before: dict[int, Callable[..., None]] = OrderedDict()
+        self._after: dict[int, Callable[..., None]] = OrderedDict()
+
+    def before_step(self, hook: Callable[["Trainer", Sequence[Microbatch]], None]) -> RemovableHandle:
+        return _register(self._before, hook)
+
+    def after_step(self, hook: Callable[["Trainer", Step], None]) -> RemovableHandle:
+        return _register(self._after, hook)
+
+    def step(self, microbatches: Sequence[Microbatch]) -> Step:
+        for before in list(self._before.values()):
+            before(self, microbatches)
+        step = Step(self.backward(microbatches), self.update())
+        for after in list(self._after.values()):
+            after(self, step)
+        return step
+
+    def backward(self, microbatches: Sequence[Microbatch]) -> Losses:
+        """Adds the gradient of the mean loss to each weight's, times the loss scale."""
+        prepared, shares = self._prepare(microbatches)
+        losses, size = torch.zeros(len(prepared), dtype=torch.float64), self._plan.microbatches_a_pass
+
+        def objective(first: int) -> Callable[[int, Any], torch.Tensor]:
+            def weighted(index: int, output: Any) -> torch.Tensor:
+                loss, share = self._loss(output, prepared[first + index]), shares[first + index]
+                losses[first + index] = loss.item()
+                # Replicas' gradients are averaged. With no labels, a mean loss is NaN, and must count for nothing.
+                return (loss if share else loss.nan_to_num()) * (share * self._plan.replicas * self.loss_scale)
+
+            return weighted
+
+        recompute = recomputing(self.model) if self.training.recompute else contextlib.nullcontext()
+        with self._in_mode(training=True), self._seeded(), recompute:
+            for first in range(0, len(prepared), size):
+                with self._optimizer.accumulating(), torch.enable_grad(), self._autocast():
+                    self._schedule(prepared[first : first + size], objective(first))
+        return self._losses(losses, shares)
+
+    @torch.no_grad()
+    def update(self) -> Update:
+        """Clips, steps, and clears the gradients. In float16, all ranks skip a step in which any overflowed."""
+        gradients, training = self._optimizer.gradients(), self.training
+        norm = float(self._optimizer.norm(gradients, self._device)) / self.loss_scale
+        skipped = self._precision == torch.float16 and not norm < torch.inf
+        if not skipped:
+            factor = min(1, training.clip / (norm + 1e-6)) if training.clip else 1
+            for gradient in gradients.values():
+                gradient.mul_(factor / self.loss_scale)
+            self._optimizer.step(gradients, training.rate_at(self.steps))
+        for weight in self._weights.held.values():
+            weight.grad = None
+        if self._precision == torch.float16:
+            self._clean_steps = 0 if skipped else (self._clean_steps + 1) % training.loss_scale_interval
+            self.loss_scale *= 0.5 if skipped else 1 if self._clean_steps else 2
+        self.steps, self._passes = self.steps + 1, 0
+        return Update(norm, self.loss_scale, skipped)
+
+    def evaluate(self, microbatches: Sequence[Microbatch]) -> Losses:
+        prepared, shares = self._prepare(microbatches)
+        with self._in_mode(training=False), torch.no_grad(), self._autocast():
+            outputs = ((self.model(**each), each) for each in prepared)
+            losses = [0.0 if output is None else self._loss(output, each).item() for output, each in outputs]
+        self._weights.reshard()
+        return self._losses(torch.tensor(losses, dtype=torch.float64), shares)
+
+    @property
+    def optimizer_state(self) -> State:
+        """By the unsplit model's names, for the weights whose state this rank keeps."""
+        return self._optimizer.state
+
+    def save(self, folder: str | Path) -> Path:
+        """Writes `step-N` in the folder. One that is written in the background is complete after `wait()`."""
+        training = self.training
+        progress = {"steps": self.steps, "loss_scale": self.loss_scale, "clean_steps": self._clean_steps}
+        merged = training.save_merged and pretrained_within(self.model) is not None
+        return self._checkpoints.save(
+            Path(folder), self.optimizer_state, progress, training.keep_checkpoints, merged, training.save_async
+        )
+
+    def wait(self) -> None:
+        self._checkpoints.wait()
+
+    def load(self, folder: str | Path) -> None:
+        """Resumes from a checkpoint, or from the latest one in a folder, whatever plan it was saved under."""
+        self._weights.reshard()
+        state, progress = self._checkpoints.load(Path(folder))
+        self._optimizer.restore(state)
+        self.steps, self._clean_steps = progress["steps"], progress["clean_steps"]
+        self.loss_scale = progress["loss_scale"] if self._precision == torch.float16 else 1.0
+
+    def save_pretrained(self, folder: str | Path, **options: Any) -> None:
+        save_merged(self.model, self._weights, folder, **options)
+
+    def _check_settings(self) -> None:
+        zero, plan, inputs = self.training.zero, self._plan, self.training.stage_inputs
+        if self._precision not in (None, torch.bfloat16, torch.float16):
+            raise UsageError(f"precision cannot be {self._precision!r}; give torch.bfloat16 or torch.float16")
+        if zero and (plan.fsdp if zero == 3 else plan.dp) == 1:
+            raise UsageError(f"ZeRO stage {zero} needs a plan with {'fsdp' if zero == 3 else 'dp'} above 1; add it")
+        if inputs is not None and len(inputs) != plan.pp:
+            raise UsageError(f"stage_inputs needs one list for each of the {plan.pp} pp ranks; correct it")
+
+    def _prepare(self, microbatches: Sequence[Microbatch]) -> tuple[list[dict[str, Any]], list[float]]:
+        """The micro-batches as the model takes them, and each one's share of the labels of all replicas."""
+        if isinstance(microbatches, Mapping) or not microbatches:
+            raise UsageError("a trainer takes a list of one or more micro-batches; give each as a dict of arguments")
+        pretrained, prepared = pretrained_within(self.model), self._from_their_stages(microbatches)
+        prepared = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), prepared)
+        shifts = pretrained is not None and task_of(type(pretrained)) is Task.CAUSAL_LM
+        counts = [label_count(each, shifts) for each in prepared]
+        if self.training.pad:
+            prepared = pad_to_one_length(prepared, getattr(pretrained, "config", None), self.training.pad, shifts)
+        if hasattr(getattr(pretrained, "config", None), "use_cache") and self.training.recompute:
+            # A layer that runs twice would fill its cache twice.
+            prepared = [{"use_cache": False} | each for each in prepared]
+        total = self._over_replicas(sum(counts))
+        return prepared, [count / max(total, 1) for count in counts]
+
+    def _from_their_stages(self, microbatches: Sequence[Microbatch]) -> list[dict[str, Any]]:
+        """Under `stage_inputs`, a rank's other keys are never read, and need not be there."""
+        inputs, group = self.training.stage_inputs, self._group("pp")
+        if inputs is None:
+            return [dict(each) for each in microbatches]
+        keys = inputs[group.rank() if group else 0]
+        stages = [[{key: each[key] for key in keys if key in each} for each in microbatches]] * len(inputs)
+        if group:
+            dist.all_gather_object(stages, tree_map_only(torch.Tensor, torch.Tensor.cpu, stages[0]), group)
+        return [{key: part[key] for part in reversed(parts) for key in part} for parts in zip(*stages, strict=True)]
+
+    def _one_by_one(self, microbatches: Sequence[Microbatch], objective: Callable[[int, Any], torch.Tensor]) -> None:
+        for index, microbatch in enumerate(microbatches):
+            total = objective(index, self.model(**microbatch))
+            with torch.autocast(self._device.type, enabled=False):
+                total.backward()
+
+    def _losses(self, own: torch.Tensor, shares: list[float]) -> Losses:
+        if group := self._group("pp"):
+            own = own.to(self._device)
+            dist.broadcast(own, group=group, group_src=group.size() - 1)
+        losses = own.tolist()
+        return Losses(
+            self._over_replicas(sum(x * share for x, share in zip(losses, shares, strict=True) if share)), losses
+        )
+
+    def _over_replicas(self, number: float) -> float:
+        total = torch.tensor(number, dtype=torch.float64, device=self._device)
+        for group in filter(None, map(self._group, ("dp", "fsdp"))):
+            dist.all_reduce(total, group=group)
+        return float(total)
+
+    def _group(self, axis: str) -> dist.ProcessGroup | None:
+        return self._mesh.get_group(axis) if self._mesh is not None and axis in self._plan.degrees else None
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self._device.type, self._precision, enabled=self._precision is not None)
+
+    @contextlib.contextmanager
+    def _in_mode(self, training: bool) -> Iterator[None]:
+        """A model that is in that mode already is left alone, with any modules that the user set otherwise."""
+        before = {module: module.training for module in self.model.modules()}
+        if self.model.training != training:
+            self.model.train(training)
+        try:
+            yield
+        finally:
+            for module, mode in before.items():
+                module.training = mode
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """Dropout depends on the seed, the step and the replica alone, so that a run resumes exactly."""
+        replica = replica_of(self._plan, dist.get_rank()) if self._mesh is not None else 0
+        self._passes += 1
+        with torch.random.fork_rng([] if self._device.type == "cpu" else [self._device], device_type=self._device.type):
+            torch.manual_seed(derive_seed(self.training.seed or 0, f"{self.steps} {self._passes} {replica}"))
+            yield
+
+
+def _register(hooks: dict[int, Callable[..., None]], hook: Callable[..., None]) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle

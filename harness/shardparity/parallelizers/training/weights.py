@@ -1,0 +1,120 @@
+"""A split model's weights, under the names and in the shapes of the unsplit model's."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from shardparity.compare.observation import to_host
+
+Item = TypeVar("Item")
+_WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in the unsplit model a rank's weight belongs. A DTensor counts as its whole."""
+
+    name: str
+    axis: int | None = None
+    """None for the whole of that weight."""
+    indices: tuple[int, ...] = ()
+    length: int = 0
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def local(tensor: Any) -> Any:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def laid_out_like(weight: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+    """`own` has the shape of this rank's part of the weight."""
+    if not isinstance(weight, DTensor):
+        return own
+    return DTensor.from_local(own, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+
+
+class Weights:
+    """Collective, where the model is `distributed`."""
+
+    def __init__(self, model: nn.Module, places: Mapping[str, Place], distributed: bool) -> None:
+        self._model, self.distributed = model, distributed
+        self._names = {name: places.get(name, Place(plain_name(name))) for name, _ in model.named_parameters()}
+        self.places = {place.name: place for place in self._names.values()}
+        self.reshard()
+        self.held = {self._names[name].name: weight for name, weight in model.named_parameters()}
+        everywhere = self.from_every_rank({name: place.axis for name, place in self.places.items()})
+        self.names = {name for rank in everywhere for name in rank}
+        """Of the weights that any rank holds."""
+        self._has_pieces = any(axis is not None for rank in everywhere for axis in rank.values())
+
+    def from_every_rank(self, item: Item) -> list[Item]:
+        items = [item] * (dist.get_world_size() if self.distributed else 1)
+        if self.distributed:
+            dist.all_gather_object(items, item)
+        return items
+
+    def copies(self, names: list[str]) -> dict[str, int]:
+        """On how many ranks the very elements that this rank has of each weight are named."""
+        held = self.held
+        keys = {name: (self.places[name], _coordinates(held[name])) for name in names}
+        counts = Counter(key for rank in self.from_every_rank(list(keys.values())) for key in rank)
+        return {name: counts[key] for name, key in keys.items()}
+
+    def whole(self, values: Mapping[str, Any], only: Collection[str] | None = None) -> dict[str, torch.Tensor | None]:
+        """Tensors that are laid out like the weights, whole and on the CPU. Of copies, each rank keeps its own."""
+        gathered: dict[str, torch.Tensor | None] = {}
+        for name, weight in self.held.items():
+            if only is not None and name not in only:
+                continue
+            value = values.get(name)
+            # Every rank takes part, so that a tensor which one of them lacks is a finding and not a hang.
+            whole = to_host(
+                torch.zeros_like(weight) if value is None else value.to_dense() if value.is_sparse else value
+            )
+            if name in values:
+                gathered[name] = None if value is None else whole
+        return self._with_others_pieces(gathered) if self._has_pieces else gathered
+
+    def own_part(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        place, weight = self.places[name], self.held[name]
+        piece = whole if place.axis is None else whole.index_select(place.axis, torch.tensor(place.indices).long())
+        if isinstance(weight, DTensor):
+            return distribute_tensor(piece, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
+        return piece.to(weight.device)
+
+    def _with_others_pieces(self, gathered: dict[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
+        places = {name: self.places[name] for name in gathered if self.places[name].axis is not None}
+        own = [(place, gathered[name]) for name, place in places.items()]
+        pieces = [*(piece for rank in self.from_every_rank(own) for piece in rank), *own]
+        for name, place in places.items():
+            parts = [(where, part) for where, part in pieces if where.name == name and part is not None]
+            if place.axis is not None and parts and (gathered[name] is not None or not place.indices):
+                shape = [place.length if axis == place.axis else size for axis, size in enumerate(parts[0][1].shape)]
+                whole = gathered[name] = parts[0][1].new_full(shape, torch.nan)
+                for where, part in parts:
+                    whole.index_copy_(place.axis, torch.tensor(where.indices).long(), part)
+        return gathered
+
+    def reshard(self) -> None:
+        for module in self._model.modules():
+            # After a forward pass alone, FSDP2 may have left a weight's gathered copy in its place.
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+
+def _coordinates(weight: torch.Tensor) -> tuple[int, ...]:
+    if not isinstance(weight, DTensor):
+        return ()
+    coordinates = zip(weight.device_mesh.get_coordinate() or (), weight.placements, strict=True)
+    return tuple(coordinate for coordinate, placement in coordinates if not placement.is_replicate())

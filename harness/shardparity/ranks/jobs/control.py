@@ -1,0 +1,130 @@
+"""The unsplit model of a case, its inputs, and its baselines."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from shardparity.catalog.steadying import for_training
+from shardparity.checks import load_check
+from shardparity.checks.subject import Subject
+from shardparity.compare.baseline import Baseline, take_baseline
+from shardparity.compare.noise import nudge
+from shardparity.compare.observation import Observation, digest
+from shardparity.compare.precision import cast
+from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
+from shardparity.core.case import TRAINING_CHECKS, Case
+from shardparity.core.errors import PlanError
+from shardparity.inputs.batch import Batch
+from shardparity.inputs.make import make_batch
+from shardparity.ranks.devices import find_devices, supporting
+from shardparity.ranks.jobs.models import build_for, dtype_of
+
+# Not a multiple of any usual number of micro-batches, so that no two steps get the same ones.
+_MADE_UP_BATCHES = 5
+
+
+@dataclass
+class Control:
+    """One check of the unsplit model."""
+
+    baselines: list[Baseline] = field(default_factory=list)
+    """One for each replica. They are all the same where the replicas train together."""
+    stream: list[Batch] = field(default_factory=list)
+    scripts: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    impossible: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Reference:
+    def __init__(self, case: Case) -> None:
+        self._spec, self._settings, self._replicas = case.spec, case.settings, case.plan.replicas
+        self._dtype, self._device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
+        self._controls: dict[tuple[str, int], Control] = {}
+        built = build_for(case)
+        self.model, self._own_inputs = built.model, built.own_inputs
+        self.batch = self._make_batch(self._settings.seed, self._settings.samples)
+        self.notes = built.notes + self.batch.notes
+
+    def control(self, case: Case) -> Control:
+        trains, settings = case.check in TRAINING_CHECKS, self._settings
+        key = (case.check, case.plan.microbatches_a_pass if trains else 1)
+        if key not in self._controls:
+            control = Control(stream=self._stream(key[1]) if trains else [])
+            for replica in range(1 if trains else self._replicas):
+                observe = partial(self._observe, *key, control, replica)
+                control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol))
+            for replica in range(len(control.baselines), self._replicas):
+                control.baselines.append(control.baselines[0])
+                control.scripts[replica] = control.scripts[0]
+            # A real model's baselines are large, and a check's cases come together.
+            self._controls = {key: control}
+        return self._controls[key]
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        model = for_training(copy.deepcopy(self.model)).to(self._device)
+        with contextlib.suppress(Exception):
+            total = something_to_differentiate(model(**self.batch.to(self._device, self._dtype).labelled))
+            if total is not None:
+                total.backward()
+                return gradients_of(model)
+        return {}
+
+    def _observe(
+        self, check: str, microbatches: int, control: Control, replica: int, dtype: torch.dtype, nudge_seed: int | None
+    ) -> Observation:
+        place = supporting(dtype, self._device) if dtype == torch.float64 else self._device
+        model = cast(copy.deepcopy(self.model), dtype).to(place)
+        if nudge_seed is not None:
+            nudge(model, self._settings.seed + nudge_seed)
+        subject = Subject(
+            model=model,
+            batch=self.batch if check in TRAINING_CHECKS else self.batch.dealt(replica, self._replicas),
+            task=self._spec.task,
+            settings=self._settings,
+            dtype=dtype,
+            device=place,
+            replica=replica,
+            replicas=self._replicas,
+            stream=control.stream,
+            microbatches_a_pass=microbatches,
+            impossible=dict(control.impossible),
+            script=control.scripts[replica],
+            notes=control.notes,
+        )
+        observation: Observation = load_check(check).observe(subject)
+        if nudge_seed is None and dtype != torch.float64:
+            control.impossible = subject.impossible
+        return observation
+
+    def _stream(self, microbatches: int) -> list[Batch]:
+        training, settings = self._settings.training, self._settings
+        samples, seed = training.dataset or settings.samples, settings.seed if training.seed is None else training.seed
+        needed = training.steps * training.accumulation * microbatches
+        count = needed if samples.given and self._spec.is_checkpoint else _MADE_UP_BATCHES
+        return [self._make_batch(seed, samples, training.batch_size, number) for number in range(count)]
+
+    def _make_batch(self, seed: int, samples: Any, rows: int | None = None, number: int = 0) -> Batch:
+        if self._own_inputs is None:
+            batch = make_batch(self.model, self._spec, seed, samples, self._replicas, rows, number)
+        else:
+            batch = Batch(self._own_inputs).rolled(number)
+        _require_different_rows(batch, self._replicas)
+        return batch.to(torch.device("cpu"), self._dtype)
+
+
+def _require_different_rows(batch: Batch, replicas: int) -> None:
+    """Replicas that were dealt equal rows would agree without exchanging anything."""
+
+    def contents(replica: int) -> tuple[str, ...]:
+        leaves = tree_leaves(batch.dealt(replica, replicas).labelled)
+        return tuple(digest(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+    if replicas > 1 and (batch.rows < replicas or len(set(map(contents, range(replicas)))) < replicas):
+        raise PlanError(f"its inputs have too few different rows for {replicas} replicas; give more, or use fewer")

@@ -1,0 +1,155 @@
+"""`gradients`, `training`, `generate` and `checkpoint` pass right splits, and fail for each kind of fault."""
+
+import pytest
+
+from shardparity import checks
+
+
+@pytest.fixture
+def verdict(shardparity):
+    def run(check, parallelizer, *words, model="BertForMaskedLM", axis="--tp"):
+        words = ("--checks", check, "--parallelizer", parallelizer, *words)
+        return shardparity("check", model, axis, 2, *words).result
+
+    return run
+
+
+@pytest.mark.parametrize("model", ["LlamaForCausalLM", "T5ForConditionalGeneration"])
+def test_every_check_passes_on_two_splits_at_once(shardparity, model):
+    finished = shardparity("check", model, "--pp", 2, "--tp", 2, "--checks", ",".join(checks.NAMES))
+    assert finished.outcomes == ["pass"] * 6
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--pp 2 --schedule 1f1b --microbatches 3 --training pad=left",
+        "--pp 2 --schedule zero-bubble --training recompute=true",
+        '--pp 2 --schedule interleaved --training stage_inputs=[["input_ids","attention_mask"],["labels"]]',
+        "--pp 2 --dtype float16 --training optimizer=sgd",
+        "--dp 2 --training zero=1 --dtype bfloat16",
+        "--dp 2 --training zero=2 --training batch_size=1 --training lr_schedule=linear",
+        "--dp 2 --training zero=3 --training recompute=true",
+    ],
+)
+def test_training_passes_with_each_option(shardparity, words):
+    assert shardparity("check", "LlamaForCausalLM", "--checks", "training", *words.split()).outcomes == ["pass"]
+
+
+@pytest.mark.parametrize(
+    ("model", "axis"), [("ReformerModelWithLMHead", "--pp"), ("ReformerModel", "--fsdp"), ("BigBirdModel", "--tp")]
+)
+def test_gradients_of_reversible_and_random_attention(verdict, model, axis):
+    assert verdict("gradients", "builtin", model=model, axis=axis)["outcome"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("check", "split", "axis"),
+    [
+        ("gradients", "splits:replicated", "--dp"),
+        ("gradients", "splits:dtensor_mlp", "--tp"),
+        ("training", "splits:fully_sharded", "--fsdp"),
+        ("training", "training_faults:plain_shards", "--tp"),
+        ("checkpoint", "training_faults:plain_shards", "--tp"),
+    ],
+)
+def test_a_plain_function_gets_the_training_checks(verdict, check, split, axis):
+    assert verdict(check, split, axis=axis)["outcome"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("split", "named"),
+    [
+        ("gradient_doubled", "gradient of bert.encoder.layer.0.output.dense.weight on rank 0"),
+        ("gradient_wrong_on_one_rank", "gradient of bert.encoder.layer.0.output.dense.bias on rank 1"),
+        ("gradient_missing", "gradient of bert.encoder.layer.0.output.dense.bias on rank 0: is None"),
+        ("frozen_layer_thawed", "gradient of bert.encoder.layer.2."),
+        ("accumulated_gradient_summed_again", "accumulated gradient of bert.embeddings.LayerNorm.weight"),
+        ("new_length_erases_gradients", "accumulated gradient of "),
+        ("plain_shards --option sums_input_gradients=false", "gradient of bert.embeddings"),
+    ],
+)
+def test_wrong_gradients_are_a_mismatch(verdict, split, named):
+    name, *words = split.split()
+    result = verdict("gradients", f"training_faults:{name}", *words)
+    assert result["outcome"] == "mismatch"
+    assert result["message"].startswith(named)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(("fault", "outcome"), [("Trainer", "pass"), ("NeverUpdates", "mismatch")])
+def test_a_twin_that_never_updates_fails_in_every_dtype(verdict, dtype, fault, outcome):
+    result = verdict(
+        "training", "training_faults:Faulty", "--option", f"fault={fault}", "--dtype", dtype, axis="--fsdp"
+    )
+    assert result["outcome"] == outcome
+    assert any(finding["value"].startswith("update of") for finding in result["findings"]) == (outcome != "pass")
+
+
+@pytest.mark.parametrize(
+    ("check", "fault", "words", "value"),
+    [
+        ("training", "OneShardNeverUpdates", "", "loss"),
+        ("training", "ClipsByItsOwnShards", "", "clipping norm"),
+        ("gradients", "MeanOfMeans", "", "gradient of bert.embeddings.word_embeddings.weight"),
+        ("training", "ScalesDrift", "--dtype float16", "loss scales"),
+        ("training", "RecomputesWithNewMasks", "--training recompute=true", "the first gradient that recomputation"),
+        ("checkpoint", "ForgetsAdamsStep", "", "changed by loading under the same plan"),
+        ("checkpoint", "ForgetsItsProgress", "", "changed by loading unsplit"),
+        ("checkpoint", "MergesOneRanksShards", "", "lost by from_pretrained"),
+    ],
+)
+def test_a_fault_in_the_trainer_is_a_mismatch(verdict, check, fault, words, value):
+    result = verdict(check, "training_faults:Faulty", "--option", f"fault={fault}", *words.split(), axis="--fsdp")
+    assert result["outcome"] == "mismatch"
+    assert any(finding["value"].startswith(value) for finding in result["findings"])
+
+
+def test_recomputation_that_never_happens_does_not_pass(verdict):
+    words = ("--option", "fault=IgnoresRecompute", "--training", "recompute=true")
+    assert verdict("training", "training_faults:Faulty", *words, axis="--fsdp")["outcome"] == "inconclusive"
+
+
+@pytest.mark.parametrize(("model", "is_said"), [("CLIPModel", True), ("BertForMaskedLM", False), ("GPT2Model", False)])
+def test_the_result_says_where_microbatching_changes_the_loss(verdict, model, is_said):
+    result = verdict("gradients", "builtin", model=model, axis="--pp")
+    assert result["outcome"] == "pass"
+    assert any("micro-batched alike" in note for note in result["notes"]) == is_said
+
+
+@pytest.mark.parametrize(
+    ("split", "value"),
+    [
+        ("generating", None),
+        ("generating|padding forgotten", "greedy logits"),
+        ("generating|same tokens from other logits", "greedy logits"),
+        ("generating|beams not reordered", "beam logits"),
+        ("ranks_sample_apart", "ranks that are seeded apart sample the same tokens"),
+    ],
+)
+def test_generation(verdict, split, value):
+    name, _, fault = split.partition("|")
+    words = ("--option", f"fault={fault}") if fault else ()
+    result = verdict("generate", f"training_faults:{name}", *words, model="LlamaForCausalLM")
+    assert result["outcome"] == ("mismatch" if value else "pass")
+    assert [finding["value"] for finding in result["findings"][:1]] == [value] * bool(value)
+
+
+def test_replicas_that_finish_apart(verdict):
+    assert (
+        verdict("generate", "training_faults:sharded_decoder", model="LlamaForCausalLM", axis="--fsdp")["outcome"]
+        == "pass"
+    )
+    assert verdict("generate", "builtin", model="WhisperForConditionalGeneration", axis="--fsdp")["outcome"] == "pass"
+
+
+def test_generate_is_left_out_where_it_does_not_apply(shardparity):
+    assert shardparity("check", "BertModel", "--checks", "generate").outcomes == ["unavailable"]
+    assert shardparity("check", "BertModel", "--checks", "generate,forward").outcomes == ["pass"]
+
+
+def test_training_settings_are_in_the_id_and_the_command(shardparity):
+    words = ("--checks", "forward,gradients", "--training", "batch-size=2")
+    forward, gradients = shardparity("check", "GPT2Model", *words).results
+    assert (forward["variant"], gradients["variant"]) == ("", "batch_size=2")
+    assert "--training batch_size=2" in gradients["command"]

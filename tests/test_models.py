@@ -7,7 +7,16 @@ import pytest
 import torch
 import transformers
 
-from shardparity import PipelinedModel, Plan, UsageError, checks, model_pairs, pipelined_class, register_pipelined
+from shardparity import (
+    PipelinedModel,
+    Plan,
+    UsageError,
+    checks,
+    matrix,
+    model_pairs,
+    pipelined_class,
+    register_pipelined,
+)
 from shardparity.catalog import classes
 from shardparity.catalog.build import build
 from shardparity.core.settings import Settings

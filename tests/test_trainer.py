@@ -43,7 +43,8 @@ def test_an_error_in_a_pass_reaches_every_rank(on_ranks, schedule):
 
 
 @pytest.mark.parametrize(
-    ("class_name", "layers"), [("GPT2LMHeadModel", [[0, 1], [2, 3]]), ("T5ForConditionalGeneration", [[0], [1, 2, 3]])]
+    ("class_name", "layers"),
+    [("GPT2LMHeadModel", [[0, 1], [2, 3]]), ("BartForConditionalGeneration", [[0], [1, 2, 3]])],
 )
 def test_each_stage_generates_with_a_cache_of_its_own_layers(on_ranks, class_name, layers):
     assert on_ranks(2, with_a_trainer.layers_in_this_stages_cache, class_name) == layers

@@ -72,6 +72,14 @@ def test_a_split_model_saves_as_the_plain_one(on_ranks, tmp_path, class_name, pl
     assert on_ranks(2, with_a_trainer.saves_while_split, class_name, tmp_path, plan) == [[class_name]] * 2
 
 
+def test_a_trainer_that_would_not_train_is_refused(on_ranks):
+    assert on_ranks(2, with_a_trainer.a_trainer_that_would_not_train_is_refused) == [None] * 2
+
+
+def test_a_background_save_completes_by_itself(on_ranks, tmp_path):
+    assert on_ranks(2, with_a_trainer.a_background_save_completes_by_itself, tmp_path) == [True] * 2
+
+
 def test_bad_folders_are_refused(on_ranks, tmp_path):
     assert on_ranks(2, with_a_trainer.bad_folders_are_refused, tmp_path) == [None] * 2
 

@@ -94,6 +94,9 @@ def test_a_twin_that_never_updates_fails_in_every_dtype(verdict, dtype, fault, o
         ("gradients", "MeanOfMeans", "", "gradient of bert.embeddings.word_embeddings.weight"),
         ("training", "ScalesDrift", "--dtype float16", "loss scales"),
         ("training", "RecomputesWithNewMasks", "--training recompute=true", "the first gradient that recomputation"),
+        ("training", "MovesFrozenWeights", "", "update of bert.encoder.layer.2.attention.self.key.bias"),
+        ("checkpoint", "NeverPrunes", "", "checkpoints kept"),
+        ("checkpoint", "SavesItsOwnHeadCount", "", "lost by from_pretrained"),
         ("checkpoint", "ForgetsAdamsStep", "", "changed by loading under the same plan"),
         ("checkpoint", "ForgetsItsProgress", "", "changed by loading unsplit"),
         ("checkpoint", "MergesOneRanksShards", "", "lost by from_pretrained"),
@@ -105,9 +108,22 @@ def test_a_fault_in_the_trainer_is_a_mismatch(verdict, check, fault, words, valu
     assert any(finding["value"].startswith(value) for finding in result["findings"])
 
 
-def test_recomputation_that_never_happens_does_not_pass(verdict):
-    words = ("--option", "fault=IgnoresRecompute", "--training", "recompute=true")
+@pytest.mark.parametrize(
+    ("fault", "words"), [("IgnoresRecompute", "--training recompute=true"), ("IgnoresPrecision", "--dtype bfloat16")]
+)
+def test_an_option_that_was_ignored_does_not_pass(verdict, fault, words):
+    words = ("--option", f"fault={fault}", *words.split())
     assert verdict("training", "training_faults:Faulty", *words, axis="--fsdp")["outcome"] == "inconclusive"
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [("Trainer", "pass"), ("LosesBuffers", "mismatch")])
+def test_batch_statistics_must_come_back(verdict, fault, outcome):
+    words = ("training_faults:FaultyWhole", "--option", f"fault={fault}")
+    assert verdict("checkpoint", *words, model="DetrModel", axis="--fsdp")["outcome"] == outcome
+
+
+def test_randomness_that_cannot_be_switched_off_is_not_blamed_on_the_split(verdict):
+    assert verdict("gradients", "builtin", model="training_faults:unsteady", axis="--dp")["outcome"] == "unavailable"
 
 
 @pytest.mark.parametrize(("model", "is_said"), [("CLIPModel", True), ("BertForMaskedLM", False), ("GPT2Model", False)])
@@ -124,6 +140,7 @@ def test_the_result_says_where_microbatching_changes_the_loss(verdict, model, is
         ("generating|padding forgotten", "greedy logits"),
         ("generating|same tokens from other logits", "greedy logits"),
         ("generating|beams not reordered", "beam logits"),
+        ("generating|never samples", "sampling takes other tokens than the likeliest"),
         ("ranks_sample_apart", "ranks that are seeded apart sample the same tokens"),
     ],
 )

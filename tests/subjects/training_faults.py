@@ -204,6 +204,54 @@ class MergesOneRanksShards(Trainer):
         dist.barrier()
 
 
+class IgnoresPrecision(Trainer):
+    def __init__(self, model, context, precision, **settings):
+        super().__init__(model, context, **settings)
+
+
+class NeverPrunes(Trainer):
+    def __init__(self, model, context, training, **settings):
+        super().__init__(model, context, training=training.model_copy(update={"keep_checkpoints": 9}), **settings)
+
+
+class MovesFrozenWeights(Trainer):
+    def update(self):
+        self.model.base_model.encoder.layer[2].attention.self.key.bias.data.mul_(0.999)
+        return super().update()
+
+
+class SavesItsOwnHeadCount(Trainer):
+    def save_pretrained(self, folder):
+        self.model.config.num_attention_heads //= 2
+        super().save_pretrained(folder)
+        self.model.config.num_attention_heads *= 2
+
+
+class LosesBuffers(Trainer):
+    def load(self, folder):
+        super().load(folder)
+        for name, buffer in self.model.named_buffers():
+            buffer.mul_(not name.endswith("running_mean"))
+
+
+class FaultyWhole(Faulty):
+    def parallelize(self, model, context):
+        return fully_shard(model, mesh=context.mesh, reshard_after_forward=True)
+
+
+class Unsteady(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, states):
+        return self.layers[1](nn.functional.dropout(self.layers[0](states), 0.5, self.training))
+
+
+def unsteady():
+    return Unsteady(), {"states": torch.randn(5, 4)}
+
+
 FAULTS = {kind.__name__: kind for kind in (Trainer, *Trainer.__subclasses__())}
 
 
@@ -229,7 +277,7 @@ def generating(model, mesh, fault=None):
 
     def seeded_alike(*args, **kwargs):
         torch.manual_seed(0)
-        return generate(*args, **kwargs)
+        return generate(*args, **kwargs | ({"do_sample": False} if fault == "never samples" else {}))
 
     def spoil(_, args, kwargs):
         cache = kwargs.get(cache_argument(model))

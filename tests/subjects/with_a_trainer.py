@@ -1,5 +1,6 @@
 """Scripts that train, generate with and save split models. Every rank runs each, and asserts for itself."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -112,10 +113,46 @@ def bad_folders_are_refused(folder):
     with pytest.raises(UsageError, match="holds no checkpoint"):
         trainer.load(folder)
     saved = trainer.save(folder)
+    assert trainer.save(folder) == saved
     with pytest.raises(UsageError, match="cannot write"):
         trainer.save(saved / "progress.json")
-    with pytest.raises(UsageError, match="other shapes"):
-        split(tiny("GPT2LMHeadModel", n_positions=32), tp=2).trainer().load(folder)
+    with pytest.raises(UsageError, match="is a file"):
+        trainer.save_pretrained(saved / "progress.json")
+    with pytest.raises(UsageError, match="from another run"):
+        trainer.model.trainer().save(folder)
+    with pytest.raises(UsageError, match="state of adamw"):
+        trainer.model.trainer({"optimizer": "sgd"}).load(folder)
+    for changes in ({"n_positions": 32}, {"n_layer": 2}):
+        with pytest.raises(UsageError, match="and this model differ in"):
+            split(tiny("GPT2LMHeadModel", **changes), tp=2).trainer().load(folder)
+    dist.barrier()
+    (saved / "shards" / f"__{dist.get_rank()}_0.distcp").write_bytes(b"cut short")
+    dist.barrier()
+    with pytest.raises(UsageError, match="is damaged"):
+        trainer.load(folder)
+
+
+def a_trainer_that_would_not_train_is_refused():
+    twin = split(tiny("GPT2LMHeadModel"), pp=2)
+    with pytest.raises(UsageError, match=r"model\.trainer"):
+        Trainer(twin)
+    trainer = twin.trainer({"steps": 1})
+    trainer.step(texts(4))
+    with pytest.raises(UsageError, match="decayed to zero"):
+        trainer.step(texts(4))
+    twin.deparallelize()
+    with pytest.raises(UsageError, match="make a new one"):
+        trainer.step(texts(4))
+
+
+def a_background_save_completes_by_itself(folder):
+    trainer = split(tiny("GPT2LMHeadModel"), tp=2).trainer({"save_async": True})
+    marker, deadline = trainer.save(folder) / "progress.json", time.monotonic() + 60
+    while not marker.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    is_complete = marker.exists()
+    trainer.wait()
+    return is_complete
 
 
 def a_new_tokens_row_is_the_first_ranks(plan):

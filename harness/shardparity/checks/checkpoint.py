@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
-from shardparity.catalog.steadying import for_training
 from shardparity.checks.learner import Learner
+from shardparity.checks.merged_form import lost_by_from_pretrained
+from shardparity.checks.preparation import prepare
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation, digest
-from shardparity.core.errors import one_line, some_of
+from shardparity.core.errors import some_of
 from shardparity.core.plan import Plan
+from shardparity.parallelizers.training.merged import own_buffers
 
 NEEDS = ("parallelize",)
 _Digests = dict[str, Any]
@@ -22,26 +23,27 @@ _Digests = dict[str, Any]
 
 def observe(subject: Subject) -> Observation:
     training, seen = subject.settings.training, Observation(main="resumed loss")
-    blank = for_training(subject.model)
-    first, saved_at = Learner(subject, copy.deepcopy(blank), mixed=True), max(1, training.steps - 1)
-    later = range(saved_at, max(training.steps, saved_at + 1))
+    blank = prepare(subject)
+    first, saved_at = Learner(subject, copy.deepcopy(blank), mixed=True), training.steps - 1
+    later = range(saved_at, training.steps)
     if subject.is_reference:
         return _uninterrupted(subject, first, saved_at, later, seen)
 
     run = subject.folder / "run"
+    places = [Path(first.trainer.save(run))]
     for number in range(saved_at):
         first.step(number)
-        latest = first.trainer.save(run)
+        places.append(Path(first.trainer.save(run)))
     saved = _digests(first)
     if isinstance(blank, PreTrainedModel):
         first.trainer.save_pretrained(subject.folder / "merged")
     # A checkpoint that is written in the background must hold the step that it was taken at, and not this one.
     first.step(saved_at)
     first.trainer.wait()
-    seen.values["checkpoints kept"] = sum(path.is_dir() for path in run.iterdir())
+    seen.values["checkpoints kept"] = str([number for number, place in enumerate(places) if place.exists()])
     if isinstance(blank, PreTrainedModel):
-        folders = [subject.folder / "merged", *([Path(latest)] if training.save_merged else [])]
-        losses = {_lost_by_from_pretrained(blank, folder, saved) for folder in folders}
+        folders = [subject.folder / "merged", *(places[-1:] if training.save_merged else [])]
+        losses = {lost_by_from_pretrained(blank, folder, saved) for folder in folders}
         seen.values["lost by from_pretrained"] = max(losses, key=lambda lost: lost != subject.script["lost"])
     del first
 
@@ -63,12 +65,12 @@ def _uninterrupted(subject: Subject, learner: Learner, saved_at: int, later: ran
     """The reference saves only to learn what transformers itself does not bring back."""
     for number in range(saved_at):
         learner.step(number)
-    seen.values["checkpoints kept"] = min(saved_at, subject.settings.training.keep_checkpoints)
+    seen.values["checkpoints kept"] = str(list(range(saved_at + 1))[-subject.settings.training.keep_checkpoints :])
     if isinstance(learner.twin, PreTrainedModel):
         if "lost" not in subject.script:
             with tempfile.TemporaryDirectory() as folder:
                 learner.twin.save_pretrained(folder)
-                subject.script["lost"] = _lost_by_from_pretrained(learner.twin, Path(folder), _digests(learner), True)
+                subject.script["lost"] = lost_by_from_pretrained(learner.twin, Path(folder), _digests(learner), True)
         seen.values["lost by from_pretrained"] = subject.script["lost"]
     seen.values |= {f"changed by loading {how}": "" for how in ("unsplit", "under another plan", "under the same plan")}
     _resume(learner, later, seen)
@@ -91,24 +93,11 @@ def _digests(learner: Learner) -> _Digests:
         for name, value in values.items()
     }
     versions: dict[str, set[Any]] = {"steps taken": {learner.trainer.steps}}
+    # Replicas differ in their batch statistics, and the first one's count.
+    buffers = {f"buffer {name}": {digest(buffer.cpu())} for name, buffer in own_buffers(learner.twin).items()}
+    for earlier in reversed(learner.weights.from_every_rank(buffers)):
+        versions |= earlier
     for rank in learner.weights.from_every_rank(own):
         for key, value in rank.items():
             versions.setdefault(key, set()).add(value)
     return versions
-
-
-def _lost_by_from_pretrained(like: Any, folder: Path, saved: _Digests, must_load: bool = False) -> str:
-    try:
-        loaded, report = type(like).from_pretrained(folder, output_loading_info=True)
-    except Exception as error:
-        if must_load:
-            raise
-        return f"everything, since it raised {one_line(error)}"
-    lost = [name for name, weight in loaded.named_parameters() if {digest(weight)} != saved.get(f"weight of {name}")]
-    lost += [f"{name} ({kind})" for kind in ("missing", "unexpected") for name in report[f"{kind}_keys"]]
-    lost += [f"the tie of {name}" for name in _tied(like) ^ _tied(loaded)]
-    return some_of(sorted(lost))
-
-
-def _tied(model: nn.Module) -> set[str]:
-    return dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()

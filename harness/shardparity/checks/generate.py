@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from shardparity.checks.subject import Subject
@@ -32,7 +33,7 @@ def observe(subject: Subject) -> Observation:
         raise UnavailableError(f"{type(model).__name__} does not generate")
     seen, tokens = Observation(), _special_tokens(model)
     twin = subject.split(model)
-    generate = getattr(twin, "generate", None) or getattr(getattr(twin, "module", None), "generate", None)
+    generate = getattr(twin.module if isinstance(twin, DistributedDataParallel) else twin, "generate", None)
     if generate is None:
         raise UnsupportedError("the parallel model has no generate()")
 
@@ -52,8 +53,11 @@ def observe(subject: Subject) -> Observation:
             seen.values |= {f"{name} logits[{step}]": Measured(each) for step, each in enumerate(steering.logits)}
 
     def sample_freely(use_cache: bool) -> None:
+        watcher = _Watcher()
+        options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 2.0, "min_new_tokens": _STEPS}
         with subject.seeded_apart():
-            sampled = run(use_cache=use_cache, do_sample=True, top_k=0, temperature=2.0, min_new_tokens=_STEPS)
+            sampled = run(**options, use_cache=use_cache, logits_processor=LogitsProcessorList([watcher]))
+        seen.values["sampling takes other tokens than the likeliest"] = watcher.has_strayed
         seen.values["ranks that are seeded apart sample the same tokens"] = subject.same_in_replica(sampled.tolist())
 
     has_cache = True
@@ -77,6 +81,17 @@ def _special_tokens(model: Any) -> dict[str, int]:
         value = value[0] if isinstance(value, list) and value else value
         found[name] = value if isinstance(value, int) and 0 <= value < size else spare
     return found
+
+
+class _Watcher(LogitsProcessor):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.has_strayed = False
+        self._likeliest: torch.Tensor | None = None
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.has_strayed |= self._likeliest is not None and not torch.equal(ids[:, -1], self._likeliest)
+        self._likeliest = scores.argmax(-1)
+        return scores
 
 
 class _Steering(LogitsProcessor):  # type: ignore[misc]

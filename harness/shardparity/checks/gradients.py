@@ -2,12 +2,8 @@
 
 import inspect
 
-from torch import nn
-
-from shardparity.catalog.steadying import for_training
-from shardparity.catalog.units import find_units
 from shardparity.checks.learner import Learner
-from shardparity.checks.microbatching import note_effect_of_cutting
+from shardparity.checks.preparation import prepare
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation
 from shardparity.core.spec import Task
@@ -18,9 +14,7 @@ _PASSES = 2
 
 
 def observe(subject: Subject) -> Observation:
-    model, seen = for_training(subject.model), Observation(main="loss")
-    _freeze_a_layer(model)
-    note_effect_of_cutting(subject)
+    model, seen = prepare(subject), Observation(main="loss")
     can_pack = subject.task is Task.CAUSAL_LM and "position_ids" in inspect.signature(model.forward).parameters
     learner, count = Learner(subject, model, mixed=False), subject.microbatches_a_pass
     # Raw gradients are whole on every replica, whatever is done with them later.
@@ -38,10 +32,3 @@ def observe(subject: Subject) -> Observation:
     learner.record(seen, "accumulated gradient", learner.gradients())
     learner.record_losses(seen, "loss", losses)
     return seen
-
-
-def _freeze_a_layer(model: nn.Module) -> None:
-    """One that gradients must still pass through."""
-    layers = find_units(model).layer_modules
-    if len(layers) > 1:
-        layers[len(layers) // 2].requires_grad_(False)

@@ -1,5 +1,6 @@
 """A model that a check has split in order to train it, and what can be read from it."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,11 +28,14 @@ class Learner:
         self._subject, self._plan, self._precision = subject, plan, subject.dtype if mixed and is_narrow else None
         model = model.float() if self._precision else model
         self.initial = {name: to_host(weight) for name, weight in model.named_parameters()}
+        self._frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
         firsts = {weight: name for name, weight in model.named_parameters()}
         ties = {name: firsts[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
         self.twin = subject.split(model, plan)
         self._places = locate(self.twin, self.initial, ties)
         self.weights = Weights(self.twin, self._places, subject.is_distributed(plan))
+        self.dtypes_computed: set[torch.dtype] = set()
+        self.gradients_kept = 0
         self.restart(subject.settings.training)
 
     def restart(self, training: Training) -> None:
@@ -51,18 +55,35 @@ class Learner:
         return losses
 
     def step(self, number: int) -> tuple[Losses, Update]:
-        subject = self._subject
-        count = subject.settings.training.accumulation * subject.microbatches_a_pass
-        losses = self.backward(subject.microbatches(number * count, count))
-        if self._precision == torch.float16 and number == OVERFLOWING_STEP and subject.is_last_rank:
+        subject, training = self._subject, self._subject.settings.training
+        count = training.accumulation * subject.microbatches_a_pass
+        microbatches = subject.microbatches(number * count, count)
+        overflows = self._precision == torch.float16 and number == OVERFLOWING_STEP
+        with self._noting_dtypes():
+            # The first step is taken in its two halves, to see the gradients between them.
+            if number and not (overflows or subject.is_reference):
+                with subject.running(training=True):
+                    step = self.trainer.step(microbatches)
+                return step.losses, step.update
+            losses = self.backward(microbatches)
+        gradients = [local(weight.grad) for weight in self.weights.held.values() if weight.grad is not None]
+        self.gradients_kept = len(gradients)
+        if overflows and subject.is_last_rank:
             # On one rank alone, so that the others must learn of it.
-            gradients = (local(weight.grad) for weight in self.weights.held.values() if weight.grad is not None)
             next(gradient for gradient in gradients if gradient.numel()).detach().fill_(torch.inf)
         if not subject.is_reference:
             return losses, self.trainer.update()
         update = self.trainer.update(skip=subject.script.get(f"skips step {number}", False))
         subject.script.setdefault(f"skips step {number}", update.skipped)
         return losses, update
+
+    def _noting_dtypes(self) -> contextlib.AbstractContextManager[Any]:
+        def note(_: nn.Module, __: Any, output: Any) -> None:
+            if type(output) is torch.Tensor:
+                self.dtypes_computed.add(output.dtype)
+
+        wanted = self._precision and not self._subject.is_reference
+        return nn.modules.module.register_module_forward_hook(note) if wanted else contextlib.nullcontext()
 
     def clear_gradients(self) -> None:
         for weight in self.weights.held.values():
@@ -75,9 +96,11 @@ class Learner:
         self.weights.reshard()
         return self.weights.whole(self.weights.held)
 
-    def updates(self) -> dict[str, torch.Tensor | None]:
+    def updates(self) -> dict[str, torch.Tensor | str]:
         """How far each weight has moved. In the weight itself, that would be lost beside its size."""
-        return {name: value - self.initial.get(name, 0) for name, value in self.values().items()}
+        moved = {name: value - self.initial.get(name, 0) for name, value in self.values().items()}
+        frozen = {name: "some" if moved[name].any() else "none" for name in self._frozen & moved.keys()}
+        return moved | frozen
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         """By what the optimizer keeps, and then by weight."""

@@ -1,4 +1,7 @@
-"""The reference's training loop: torch's own clipping and loss scaling, and nothing of the trainer under test."""
+"""The reference's training loop: torch's own clipping and loss scaling, on whole weights.
+
+It shares with `Trainer` only what says what is to be trained: the optimizer's settings, the rates and the label counts.
+"""
 
 from collections.abc import Sequence
 

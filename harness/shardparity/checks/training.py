@@ -2,11 +2,11 @@
 
 import copy
 
+import torch
 from torch import nn
 
-from shardparity.catalog.steadying import for_training
 from shardparity.checks.learner import Learner, numbers
-from shardparity.checks.microbatching import note_effect_of_cutting
+from shardparity.checks.preparation import prepare
 from shardparity.checks.recomputation import observe_recomputation
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Measured, Observation
@@ -18,8 +18,7 @@ def observe(subject: Subject) -> Observation:
     training, seen = subject.settings.training, Observation(main="loss")
     if training.recompute:
         observe_recomputation(subject, copy.deepcopy(subject.model), seen)
-    model = for_training(subject.model)
-    note_effect_of_cutting(subject)
+    model = prepare(subject)
     # Each replica keeps batch statistics of its own, which the one unsplit model cannot.
     keeps_statistics = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
     learner = Learner(subject, model, mixed=True)
@@ -40,10 +39,17 @@ def observe(subject: Subject) -> Observation:
 
     if all(update.skipped for update in updates):
         seen.doubt = "every step overflowed, so nothing was learned; lower training.loss_scale"
-    elif training.zero in (1, 2) and not subject.is_reference:
-        is_shared_out = len(learner.trainer.optimizer_state) < sum(
-            w.requires_grad for w in learner.weights.held.values()
-        )
-        if not subject.on_any_rank(is_shared_out):
-            seen.doubt = f"no sign of ZeRO stage {training.zero}: every replica keeps all of the optimizer's state"
+    elif not subject.is_reference:
+        seen.doubt = seen.doubt or _option_without_a_trace(subject, learner)
     return seen
+
+
+def _option_without_a_trace(subject: Subject, learner: Learner) -> str | None:
+    zero, trainable = subject.settings.training.zero, sum(w.requires_grad for w in learner.weights.held.values())
+    if subject.dtype != torch.float32 and not subject.on_any_rank(subject.dtype in learner.dtypes_computed):
+        return f"no sign of mixed precision: no module's output was in {subject.settings.dtype}"
+    if zero in (1, 2) and not subject.on_any_rank(len(learner.trainer.optimizer_state) < trainable):
+        return f"no sign of ZeRO stage {zero}: every replica keeps all of the optimizer's state"
+    if zero == 2 and not subject.on_any_rank(learner.gradients_kept <= len(learner.trainer.optimizer_state)):
+        return "no sign of ZeRO stage 2: replicas keep gradients for weights whose state is another's"
+    return None

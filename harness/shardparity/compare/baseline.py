@@ -13,6 +13,7 @@ from shardparity.core.errors import UnavailableError
 
 # torch.allclose's own defaults, for whichever of the two is not given.
 DEFAULT_ATOL, DEFAULT_RTOL = 1e-8, 1e-5
+_FEW_ELEMENTS = 16
 
 Observe = Callable[[torch.dtype, int | None], Observation]
 """Observes the unsplit model in a dtype, with its weights nudged by a seed if one is given."""
@@ -43,18 +44,23 @@ def take_baseline(observe: Observe, dtype: torch.dtype, atol: float | None, rtol
         exact, *nudged = (_counterpart(run, name, value) for run in runs)
         standards[name] = Calibrated(name, value, exact, nudged, dtype)
     for kind in {value.kind for value in measured.values()} - {None}:
-        _share_floor([standards[name] for name, value in measured.items() if value.kind == kind], dtype)
+        _share_floor([standards[name] for name, value in measured.items() if value.kind == kind])
     return Baseline(plain, dict(standards))
 
 
-def _share_floor(standards: list[Calibrated], dtype: torch.dtype) -> None:
+def _share_floor(standards: list[Calibrated]) -> None:
     """Three runs say little about a tensor of a few elements, and nothing about one that is zero by cancellation."""
-    sized = [standard for standard in standards if standard.size]
-    if sized:
-        usual_share = statistics.median(standard.noise / standard.size for standard in sized)
-        least = statistics.median(standard.size for standard in sized) * torch.finfo(dtype).eps
-        for standard in standards:
-            standard.raise_noise_to(standard.size * usual_share if not standard.is_blind else least)
+    seeing = [standard for standard in standards if not standard.is_blind]
+    if not seeing:
+        return
+    noises = [standard.noise for standard in seeing]
+    usual_share = statistics.median(standard.noise / standard.size for standard in seeing)
+    for standard in standards:
+        if standard.is_blind:
+            standard.raise_noise_to(max(noises))
+        else:
+            is_small = standard.plain.numel() < _FEW_ELEMENTS
+            standard.raise_noise_to(max(standard.size * usual_share, statistics.median(noises) * is_small))
 
 
 def _counterpart(run: Observation, name: str, plain: Measured) -> torch.Tensor:

@@ -33,7 +33,7 @@ def _score(tensor: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
     distances = (values - pattern).square()
     if (padded := padded_positions(values, inputs, per_token=False)) is not None:
         distances = distances.masked_fill(padded.to(values.device), 0)
-    return distances.sum().div(len(values) * values.shape[-1])
+    return torch.sum(distances).div(len(values) * values.shape[-1])
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -107,6 +107,8 @@ class Calibrated(Standard):
         for region in self._regions[:1]:
             noise = self._noise[region]
             self._noise[region] = Distance(max(noise.rms, floor), max(noise.peak, floor))
+        # It may have become blind by this.
+        vars(self).pop("is_blind", None)
 
     def _gap(self, tensor: torch.Tensor, region: Region) -> Gap:
         difference = (region.of(tensor) - region.of(self._target)).abs_()

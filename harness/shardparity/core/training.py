@@ -49,7 +49,7 @@ class Training(Section):
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def rate_at(self, step: int) -> float:
-        """`step` counts from 0. No step's rate is zero, since such a step could show nothing."""
+        """`step` counts from 0. The rate reaches zero only after the last step, which could otherwise show nothing."""
         if step < self.warmup_steps:
             return self.learning_rate * (step + 1) / (self.warmup_steps + 1)
         progress = min(1, (step - self.warmup_steps) / max(1, self.steps - self.warmup_steps))

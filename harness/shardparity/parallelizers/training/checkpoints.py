@@ -1,12 +1,15 @@
 """Sharded checkpoints, on torch.distributed.checkpoint. They load under any plan, or none.
 
-A folder holds one `step-N` for each checkpoint that is kept, and gets that name only once it is complete.
+A folder holds one `step-N` for each checkpoint. Its `progress.json` is written last, and marks it complete.
 """
 
+import contextlib
 import json
+import pickle
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,16 +18,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import filesystem, state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from shardparity.core.errors import UsageError, some_of
-from shardparity.parallelizers.training.merged import own_buffers, save_merged
+from shardparity.core.errors import UsageError, one_line, some_of
+from shardparity.core.files import write_atomically
+from shardparity.core.training import Training
+from shardparity.parallelizers.training.merged import own_buffers, pretrained_within, save_merged
 from shardparity.parallelizers.training.optimizer import State
 from shardparity.parallelizers.training.weights import Weights, local, plain_name
 
 SCHEMA = 1
 _PROGRESS, _SHARDS = "progress.json", "shards"
-_STEP = re.compile(r"step-(\d+)")
+_STEP = re.compile(r"step-\d+")
 # A save in the background must not share a group with the training that goes on.
 _GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -33,53 +39,67 @@ class Checkpoints:
     def __init__(self, model: nn.Module, weights: Weights) -> None:
         self._model, self._weights = model, weights
         self._is_first = not weights.distributed or dist.get_rank() == 0
-        self._finish: Callable[[], None] | None = None
+        self._writing: Future[None] | None = None
+        self._latest: Path | None = None
 
-    def save(
-        self, folder: Path, state: State, progress: Mapping[str, Any], keep: int, merged: bool, in_background: bool
-    ) -> Path:
+    def save(self, folder: Path, state: State, progress: Mapping[str, Any], training: Training) -> Path:
         self.wait()
-        final = folder / f"step-{progress['steps']}"
-        partial = final.with_suffix(".partial")
-        self._on_first_rank(lambda: _start(partial, {"schema": SCHEMA, **progress}))
-        if merged:
-            save_merged(self._model, self._weights, partial)
-        tensors = self._tensors_to_save(state)
-        writing: Any = None
-        if in_background:
-            writing = state_dict_saver.async_save(tensors, checkpoint_id=partial / _SHARDS, **self._ranks())
-        else:
-            state_dict_saver.save(tensors, checkpoint_id=partial / _SHARDS, **self._ranks())
+        place = folder.absolute() / f"step-{progress['steps']}"
+        if place == self._latest:
+            return place
+        self._on_first_rank(lambda: _start(place))
+        if training.save_merged and pretrained_within(self._model) is not None:
+            save_merged(self._model, self._weights, place)
+        tensors, where = self._tensors_to_save(state), {"checkpoint_id": place / _SHARDS, **self._ranks()}
+        shards: Any = None
+        with _explained(f"cannot write {place}", "free some space, or choose another folder"):
+            if training.save_async:
+                shards = state_dict_saver.async_save(tensors, **where)
+            else:
+                state_dict_saver.save(tensors, **where)
 
         def finish() -> None:
-            if writing:
-                writing.result()
-            self._on_first_rank(lambda: _complete(partial, final, keep))
+            if shards:
+                shards.result()
+            if self._is_first:
+                _complete(place, {"schema": SCHEMA, **progress}, training.keep_checkpoints)
 
-        self._finish = finish
-        if not in_background:
+        # In a thread, so that a checkpoint counts as soon as it is written, and outlives a crash after that.
+        finisher = ThreadPoolExecutor(1)
+        self._writing, self._latest = finisher.submit(finish), place
+        finisher.shutdown(wait=False)
+        if not training.save_async:
             self.wait()
-        return final
+        return place
 
     def wait(self) -> None:
-        finish, self._finish = self._finish, None
-        if finish:
-            finish()
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            error = writing.exception()
+            if failure := next(filter(None, self._weights.from_every_rank(error and one_line(error))), None):
+                place, self._latest = self._latest, None
+                raise UsageError(f"cannot write {place}: {failure}; free some space, or choose another folder")
 
     @torch.no_grad()
-    def load(self, folder: Path) -> tuple[State, dict[str, Any]]:
+    def load(self, folder: Path, optimizer: str) -> tuple[State, dict[str, Any]]:
         """Fills the model, and returns the optimizer's state and the progress."""
         self.wait()
         folder, progress = _find(folder)
-        stored = filesystem.FileSystemReader(folder / _SHARDS).read_metadata().state_dict_metadata
+        if (progress["optimizer"] == "sgd") != (optimizer == "sgd"):
+            raise UsageError(
+                f"{folder} has the state of {progress['optimizer']}, not {optimizer}; resume with that one"
+            )
+        with _explained(f"{folder} is damaged", "load an earlier step"):
+            stored = filesystem.FileSystemReader(folder / _SHARDS).read_metadata().state_dict_metadata
         weights, held = self._weights, self._weights.held
         buffers = {
             f"buffer/{plain_name(name)}": each for name, each in self._model.named_buffers(remove_duplicate=False)
         }
         wrong = [name for name in held if getattr(stored.get(f"weight/{name}"), "size", None) != self._shape(name)]
+        wrong += sorted({key.removeprefix("weight/") for key in stored if key.startswith("weight/")} - weights.names)
         if wrong := [name for names in weights.from_every_rank(wrong) for name in names]:
             raise UsageError(
-                f"{folder} lacks {some_of(wrong)}, or has other shapes; load it into the model that saved it"
+                f"{folder} and this model differ in {some_of(wrong)}; load it into the model that saved it"
             )
 
         tensors = {key: each for key, each in buffers.items() if key in stored}
@@ -90,7 +110,9 @@ class Checkpoints:
                 described: Any = entry
                 whole = (described.size, described.properties.dtype)
                 tensors[key] = torch.empty_like(held[name]) if as_it_is else torch.empty(whole[0], dtype=whole[1])
-        state_dict_loader.load(tensors, checkpoint_id=folder / _SHARDS, **self._ranks())
+        with _explained(f"{folder} is damaged", "load an earlier step"):
+            state_dict_loader.load(tensors, checkpoint_id=folder / _SHARDS, **self._ranks())
+        self._latest = folder.absolute()
 
         state: State = {}
         for key in tensors.keys() - buffers.keys():
@@ -141,31 +163,46 @@ class Checkpoints:
         try:
             if self._is_first:
                 action()
+        except UsageError as error:
+            failure = str(error)
         except OSError as error:
             failure = f"cannot write the checkpoint at {error.filename}: {error.strerror}; choose another folder"
         if failure := self._weights.from_every_rank(failure)[0]:
             raise UsageError(failure)
 
 
-def _start(partial: Path, progress: Mapping[str, Any]) -> None:
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    (partial / _PROGRESS).write_text(json.dumps(progress))
+@contextlib.contextmanager
+def _explained(what: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        raise UsageError(f"{what}: {one_line(cause, 160)}; {way_out}") from error
 
 
-def _complete(partial: Path, final: Path, keep: int) -> None:
-    if (final / _PROGRESS).is_file():
-        shutil.rmtree(final)
-    partial.rename(final)
-    # Those of later steps are from a run that was left behind, and are not this one's to remove.
-    kept = _kept(final.parent)
-    for old in kept[: kept.index(final) + 1][:-keep]:
+def _start(place: Path) -> None:
+    """A later step would be loaded in place of this one, and is not ours to remove."""
+    kept = _kept(place.parent)
+    if kept and _step_of(kept[-1]) >= _step_of(place):
+        raise UsageError(f"{kept[-1]} is from another run; remove it, or save {place.name} in another folder")
+    shutil.rmtree(place / _SHARDS, ignore_errors=True)
+    place.mkdir(parents=True, exist_ok=True)
+
+
+def _complete(place: Path, progress: Mapping[str, Any], keep: int) -> None:
+    write_atomically(place / _PROGRESS, json.dumps(progress).encode())
+    for old in _kept(place.parent)[:-keep]:
+        (old / _PROGRESS).unlink()
         shutil.rmtree(old)
 
 
+def _step_of(place: Path) -> int:
+    return int(place.name.removeprefix("step-"))
+
+
 def _kept(folder: Path) -> list[Path]:
-    found = {int(match[1]): path for path in folder.glob("step-*") if (match := _STEP.fullmatch(path.name))}
-    return [path for _, path in sorted(found.items()) if (path / _PROGRESS).is_file()]
+    found = (path for path in folder.glob("step-*") if _STEP.fullmatch(path.name) and (path / _PROGRESS).is_file())
+    return sorted(found, key=_step_of)
 
 
 def _find(folder: Path) -> tuple[Path, dict[str, Any]]:

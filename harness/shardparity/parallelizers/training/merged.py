@@ -52,6 +52,8 @@ def save_merged(model: nn.Module, weights: Weights, folder: str | Path, **option
 
 
 def _write(pretrained: Any, state: dict[str, torch.Tensor], folder: str | Path, options: dict[str, Any]) -> None:
+    if Path(folder).is_file():
+        raise UsageError(f"{folder} is a file; give a folder to save the model in")
     plain_class = next(kind for kind in type(pretrained).__mro__ if _is_plain(kind))
     with torch.device("meta"):
         skeleton = plain_class(copy.deepcopy(pretrained.config))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
@@ -88,6 +89,7 @@ class Trainer:
         self._passes = self._clean_steps = 0
         self._weights = Weights(model, places or {}, distributed=self._mesh is not None)
         self._optimizer = SplitOptimizer(self._weights, self.training, self._group("dp"))
+        self._made_for = self._identities()
         self._checkpoints = Checkpoints(model, self._weights)
         self._before: dict[int, Callable[..., None]] = OrderedDict()
         self._after: dict[int, Callable[..., None]] = OrderedDict()
@@ -108,6 +110,12 @@ class Trainer:
 
     def backward(self, microbatches: Sequence[Microbatch]) -> Losses:
         """Adds the gradient of the mean loss to each weight's, times the loss scale."""
+        self._require_same_weights()
+        if self.steps >= self.training.steps and self.training.lr_schedule != "constant":
+            raise UsageError(
+                f"the learning rate has decayed to zero after {self.training.steps} steps; "
+                "raise Training's steps, or make its lr_schedule constant"
+            )
         prepared, shares = self._prepare(microbatches)
         losses, size = torch.zeros(len(prepared), dtype=torch.float64), self._plan.microbatches_a_pass
 
@@ -160,21 +168,19 @@ class Trainer:
         return self._optimizer.state
 
     def save(self, folder: str | Path) -> Path:
-        """Writes `step-N` in the folder. One that is written in the background is complete after `wait()`."""
-        training = self.training
+        """Writes `step-N` in the folder, once for each step. It may still be in the writing until `wait()`."""
+        self._require_same_weights()
         progress = {"steps": self.steps, "loss_scale": self.loss_scale, "clean_steps": self._clean_steps}
-        merged = training.save_merged and pretrained_within(self.model) is not None
-        return self._checkpoints.save(
-            Path(folder), self.optimizer_state, progress, training.keep_checkpoints, merged, training.save_async
-        )
+        state, training = self.optimizer_state, self.training
+        return self._checkpoints.save(Path(folder), state, progress | {"optimizer": training.optimizer}, training)
 
     def wait(self) -> None:
         self._checkpoints.wait()
 
     def load(self, folder: str | Path) -> None:
         """Resumes from a checkpoint, or from the latest one in a folder, whatever plan it was saved under."""
-        self._weights.reshard()
-        state, progress = self._checkpoints.load(Path(folder))
+        self._require_same_weights()
+        state, progress = self._checkpoints.load(Path(folder), self.training.optimizer)
         self._optimizer.restore(state)
         self.steps, self._clean_steps = progress["steps"], progress["clean_steps"]
         self.loss_scale = progress["loss_scale"] if self._precision == torch.float16 else 1.0
@@ -186,10 +192,24 @@ class Trainer:
         zero, plan, inputs = self.training.zero, self._plan, self.training.stage_inputs
         if self._precision not in (None, torch.bfloat16, torch.float16):
             raise UsageError(f"precision cannot be {self._precision!r}; give torch.bfloat16 or torch.float16")
+        is_split = any(isinstance(weight, DTensor) for weight in self.model.parameters())
+        if not plan.splits and (is_split or getattr(self.model, "is_parallelized", False)):
+            raise UsageError("this model is split; get its trainer from model.trainer(), or give the context")
         if zero and (plan.fsdp if zero == 3 else plan.dp) == 1:
             raise UsageError(f"ZeRO stage {zero} needs a plan with {'fsdp' if zero == 3 else 'dp'} above 1; add it")
         if inputs is not None and len(inputs) != plan.pp:
             raise UsageError(f"stage_inputs needs one list for each of the {plan.pp} pp ranks; correct it")
+
+    def _require_same_weights(self) -> None:
+        if self._identities() != self._made_for:
+            raise UsageError(
+                "the model was split, joined, frozen or thawed since this trainer was made; make a new one"
+            )
+
+    def _identities(self) -> list[Any]:
+        self._weights.reshard()
+        weights = [(id(weight), weight.requires_grad) for weight in self.model.parameters()]
+        return [getattr(self.model, "is_parallelized", None), *weights]
 
     def _prepare(self, microbatches: Sequence[Microbatch]) -> tuple[list[dict[str, Any]], list[float]]:
         """The micro-batches as the model takes them, and each one's share of the labels of all replicas."""

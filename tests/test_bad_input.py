@@ -35,6 +35,7 @@ def assert_refused(run, *words):
         ("check BertModel --checks training --training zero=2", ["add --dp 2"]),
         ("check BertModel --tp 2 --schedule 1f1b", ["a schedule is for a pipeline"]),
         ("check BertModel --pp 2 --schedule interleaved --layers-per-stage 2,2", ["2 entries a rank"]),
+        ("check BertModel --schedule fast", ["use one of: gpipe, 1f1b, interleaved, zero-bubble"]),
         ("list bert --all", ["give one of them"]),
         ("check BertModel --pp 0", ["--pp: ", "1"]),
         ("check BertModel --pp two", ["pp", "'two'"]),

@@ -70,8 +70,9 @@ def test_script_holds_on_both_ranks(on_ranks, script):
     assert on_ranks(2, script) == [None, None]
 
 
-def test_ranks_seeded_apart_act_as_one(on_ranks):
-    torch.testing.assert_close(*on_ranks(2, on_split_models.ranks_seeded_apart_act_as_one), atol=0, rtol=0)
+@pytest.mark.parametrize("script", [on_split_models.ranks_seeded_apart_act_as_one, on_split_models.reformers_dropout])
+def test_ranks_seeded_apart_act_as_one(on_ranks, script):
+    torch.testing.assert_close(*on_ranks(2, script), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("model", "degree"), [("ConvBertModel", 4), ("ReformerModel", 3), ("LlamaForCausalLM", 3)])

@@ -159,3 +159,8 @@ def gradients_reach_the_arguments(plan):
         model(inputs_embeds=embedded * 2).pooler_output.sum().backward()
         gradients.append(embedded.grad)
     assert_same(*gradients)
+
+
+def reformers_dropout():
+    plain = tiny("ReformerModel", hidden_dropout_prob=0.3)
+    return split(plain.train(), tp=2)(**batch_for(plain).inputs).last_hidden_state.detach()

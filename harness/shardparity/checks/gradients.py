@@ -26,7 +26,7 @@ def observe(subject: Subject) -> Observation:
 
     # Each pass has other lengths, and nothing is cleared between them.
     losses += [learner.backward(subject.microbatches(1 + number * count, count)) for number in range(_PASSES)]
-    if can_pack:
+    if can_pack and subject.settings.training.stage_inputs is None:
         texts = [packed(each) for each in subject.microbatches(0, 1)]
         losses += filter(None, [subject.optionally("train on packed texts", lambda: learner.backward(texts))])
     learner.record(seen, "accumulated gradient", learner.gradients())

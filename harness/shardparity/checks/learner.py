@@ -15,7 +15,7 @@ from shardparity.compare.observation import Measured, Observation, condensed, to
 from shardparity.core.plan import Plan
 from shardparity.core.training import Training
 from shardparity.inputs.batch import Arguments
-from shardparity.parallelizers.training.trainer import Losses, Update
+from shardparity.parallelizers.training.results import Losses, Update
 from shardparity.parallelizers.training.weights import Weights, local
 
 OVERFLOWING_STEP = 1

@@ -13,7 +13,8 @@ from shardparity.core.spec import Task
 from shardparity.core.training import Training
 from shardparity.parallelizers.training.microbatches import Microbatch, label_count
 from shardparity.parallelizers.training.optimizer import State, build_optimizer
-from shardparity.parallelizers.training.trainer import Loss, Losses, Update
+from shardparity.parallelizers.training.results import Losses, Update
+from shardparity.parallelizers.training.trainer import Loss
 
 
 class PlainTrainer:

@@ -87,7 +87,11 @@ class Subject:
         replicas = range(self.replicas) if self.is_reference else [self.replica]
         batches = [self.stream[number % len(self.stream)] for number in range(first, first + count)]
         dealt = (batch.dealt(replica, self.replicas) for replica in replicas for batch in batches)
-        return [batch.to(self.device, self.dtype).labelled for batch in dealt]
+        every = [batch.to(self.device, self.dtype).labelled for batch in dealt]
+        if (stages := self.settings.training.stage_inputs) is None:
+            return every
+        # What no stage takes is dropped for the reference too.
+        return [{key: value for key, value in each.items() if any(key in keys for keys in stages)} for each in every]
 
     @contextlib.contextmanager
     def running(self, training: bool = False) -> Iterator[None]:

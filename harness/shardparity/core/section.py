@@ -1,5 +1,6 @@
 """The base of everything that users write: typed, frozen, and strict about keys."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -79,6 +80,9 @@ def _explain(error: ValidationError) -> tuple[tuple[int | str, ...], str]:
     first = error.errors()[0]
     if first["type"] == "value_error":
         message = first["msg"].removeprefix("Value error, ")
+    elif first["type"] == "literal_error":
+        choices = re.findall(r"'([^']*)'", first["msg"])
+        message = f"{first['input']!r:.60} is not known; {way_out(str(first['input']), choices)}"
     elif first["type"] == "missing":
         message = "this key is required; add it"
     else:

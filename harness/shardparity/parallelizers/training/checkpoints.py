@@ -1,13 +1,7 @@
-"""Sharded checkpoints, on torch.distributed.checkpoint. They load under any plan, or none.
-
-A folder holds one `step-N` for each checkpoint. Its `progress.json` is written last, and marks it complete.
-"""
+"""Sharded checkpoints, on torch.distributed.checkpoint. They load under any plan, or none."""
 
 import contextlib
-import json
 import pickle
-import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -22,15 +16,12 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardparity.core.errors import UsageError, one_line, some_of
-from shardparity.core.files import write_atomically
 from shardparity.core.training import Training
+from shardparity.parallelizers.training import step_folders
 from shardparity.parallelizers.training.merged import own_buffers, pretrained_within, save_merged
 from shardparity.parallelizers.training.optimizer import State
 from shardparity.parallelizers.training.weights import Weights, local, plain_name
 
-SCHEMA = 1
-_PROGRESS, _SHARDS = "progress.json", "shards"
-_STEP = re.compile(r"step-\d+")
 # A save in the background must not share a group with the training that goes on.
 _GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -47,10 +38,10 @@ class Checkpoints:
         place = folder.absolute() / f"step-{progress['steps']}"
         if place == self._latest:
             return place
-        self._on_first_rank(lambda: _start(place))
+        self._on_first_rank(lambda: step_folders.begin(place))
         if training.save_merged and pretrained_within(self._model) is not None:
             save_merged(self._model, self._weights, place)
-        tensors, where = self._tensors_to_save(state), {"checkpoint_id": place / _SHARDS, **self._ranks()}
+        tensors, where = self._tensors_to_save(state), {"checkpoint_id": place / step_folders.SHARDS, **self._ranks()}
         shards: Any = None
         with _explained(f"cannot write {place}", "free some space, or choose another folder"):
             if training.save_async:
@@ -62,7 +53,7 @@ class Checkpoints:
             if shards:
                 shards.result()
             if self._is_first:
-                _complete(place, {"schema": SCHEMA, **progress}, training.keep_checkpoints)
+                step_folders.complete(place, progress, training.keep_checkpoints)
 
         # In a thread, so that a checkpoint counts as soon as it is written, and outlives a crash after that.
         finisher = ThreadPoolExecutor(1)
@@ -84,13 +75,13 @@ class Checkpoints:
     def load(self, folder: Path, optimizer: str) -> tuple[State, dict[str, Any]]:
         """Fills the model, and returns the optimizer's state and the progress."""
         self.wait()
-        folder, progress = _find(folder)
+        folder, progress = step_folders.find_latest(folder)
         if (progress["optimizer"] == "sgd") != (optimizer == "sgd"):
             raise UsageError(
                 f"{folder} has the state of {progress['optimizer']}, not {optimizer}; resume with that one"
             )
         with _explained(f"{folder} is damaged", "load an earlier step"):
-            stored = filesystem.FileSystemReader(folder / _SHARDS).read_metadata().state_dict_metadata
+            stored = filesystem.FileSystemReader(folder / step_folders.SHARDS).read_metadata().state_dict_metadata
         weights, held = self._weights, self._weights.held
         buffers = {
             f"buffer/{plain_name(name)}": each for name, each in self._model.named_buffers(remove_duplicate=False)
@@ -111,7 +102,7 @@ class Checkpoints:
                 whole = (described.size, described.properties.dtype)
                 tensors[key] = torch.empty_like(held[name]) if as_it_is else torch.empty(whole[0], dtype=whole[1])
         with _explained(f"{folder} is damaged", "load an earlier step"):
-            state_dict_loader.load(tensors, checkpoint_id=folder / _SHARDS, **self._ranks())
+            state_dict_loader.load(tensors, checkpoint_id=folder / step_folders.SHARDS, **self._ranks())
         self._latest = folder.absolute()
 
         state: State = {}
@@ -178,42 +169,3 @@ def _explained(what: str, way_out: str) -> Iterator[None]:
     except (CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
         raise UsageError(f"{what}: {one_line(cause, 160)}; {way_out}") from error
-
-
-def _start(place: Path) -> None:
-    """A later step would be loaded in place of this one, and is not ours to remove."""
-    kept = _kept(place.parent)
-    if kept and _step_of(kept[-1]) >= _step_of(place):
-        raise UsageError(f"{kept[-1]} is from another run; remove it, or save {place.name} in another folder")
-    shutil.rmtree(place / _SHARDS, ignore_errors=True)
-    place.mkdir(parents=True, exist_ok=True)
-
-
-def _complete(place: Path, progress: Mapping[str, Any], keep: int) -> None:
-    write_atomically(place / _PROGRESS, json.dumps(progress).encode())
-    for old in _kept(place.parent)[:-keep]:
-        (old / _PROGRESS).unlink()
-        shutil.rmtree(old)
-
-
-def _step_of(place: Path) -> int:
-    return int(place.name.removeprefix("step-"))
-
-
-def _kept(folder: Path) -> list[Path]:
-    found = (path for path in folder.glob("step-*") if _STEP.fullmatch(path.name) and (path / _PROGRESS).is_file())
-    return sorted(found, key=_step_of)
-
-
-def _find(folder: Path) -> tuple[Path, dict[str, Any]]:
-    found = [folder] if (folder / _PROGRESS).is_file() else _kept(folder)
-    if not found:
-        raise UsageError(f"{folder} holds no checkpoint; give the folder that save() was given, or a step-N in it")
-    try:
-        progress = json.loads((found[-1] / _PROGRESS).read_bytes())
-        schema = progress["schema"]
-    except (ValueError, KeyError, TypeError):
-        raise UsageError(f"{found[-1] / _PROGRESS} is damaged; load an earlier step") from None
-    if schema != SCHEMA:
-        raise UsageError(f"{found[-1]} is a checkpoint of schema {schema}; upgrade shardparity to load it")
-    return found[-1], progress

@@ -3,7 +3,6 @@
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,50 +10,26 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from shardparity.catalog.classes import task_of
 from shardparity.compare.mesh import replica_of
 from shardparity.core.errors import UsageError
 from shardparity.core.plan import Plan
 from shardparity.core.seeds import derive_seed
-from shardparity.core.spec import Task
 from shardparity.core.training import Training
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.checkpoints import Checkpoints
-from shardparity.parallelizers.training.merged import pretrained_within, save_merged
-from shardparity.parallelizers.training.microbatches import Microbatch, label_count, pad_to_one_length
+from shardparity.parallelizers.training.feed import Feed
+from shardparity.parallelizers.training.merged import save_merged
+from shardparity.parallelizers.training.microbatches import Microbatch
 from shardparity.parallelizers.training.optimizer import SplitOptimizer, State
 from shardparity.parallelizers.training.recompute import recomputing
+from shardparity.parallelizers.training.results import Losses, Step, Update
 from shardparity.parallelizers.training.weights import Place, Weights
 
 Loss = Callable[[Any, Microbatch], torch.Tensor]
 Schedule = Callable[[Sequence[Microbatch], Callable[[int, Any], torch.Tensor]], None]
 """Takes micro-batches forward and back. It calls the function on each one's number and output, where it has those."""
-
-
-@dataclass(frozen=True)
-class Losses:
-    mean: float
-    """Over all labels of all replicas."""
-    microbatches: list[float]
-    """This replica's own."""
-
-
-@dataclass(frozen=True)
-class Update:
-    norm: float
-    """Of all gradients together, before clipping."""
-    loss_scale: float
-    """For the next step."""
-    skipped: bool
-
-
-@dataclass(frozen=True)
-class Step:
-    losses: Losses
-    update: Update
 
 
 def own_loss(output: Any, microbatch: Microbatch) -> torch.Tensor:
@@ -87,8 +62,9 @@ class Trainer:
         self._check_settings()
         self.steps, self.loss_scale = 0, self.training.loss_scale if precision == torch.float16 else 1.0
         self._passes = self._clean_steps = 0
+        self._feed = Feed(model, self.training, self._mesh, self._device)
         self._weights = Weights(model, places or {}, distributed=self._mesh is not None)
-        self._optimizer = SplitOptimizer(self._weights, self.training, self._group("dp"))
+        self._optimizer = SplitOptimizer(self._weights, self.training, self._feed.group("dp"))
         self._made_for = self._identities()
         self._checkpoints = Checkpoints(model, self._weights)
         self._before: dict[int, Callable[..., None]] = OrderedDict()
@@ -116,7 +92,7 @@ class Trainer:
                 f"the learning rate has decayed to zero after {self.training.steps} steps; "
                 "raise Training's steps, or make its lr_schedule constant"
             )
-        prepared, shares = self._prepare(microbatches)
+        prepared, shares = self._feed.prepare(microbatches)
         losses, size = torch.zeros(len(prepared), dtype=torch.float64), self._plan.microbatches_a_pass
 
         def objective(first: int) -> Callable[[int, Any], torch.Tensor]:
@@ -133,7 +109,7 @@ class Trainer:
             for first in range(0, len(prepared), size):
                 with self._optimizer.accumulating(), torch.enable_grad(), self._autocast():
                     self._schedule(prepared[first : first + size], objective(first))
-        return self._losses(losses, shares)
+        return self._feed.losses(losses, shares)
 
     @torch.no_grad()
     def update(self) -> Update:
@@ -155,12 +131,12 @@ class Trainer:
         return Update(norm, self.loss_scale, skipped)
 
     def evaluate(self, microbatches: Sequence[Microbatch]) -> Losses:
-        prepared, shares = self._prepare(microbatches)
+        prepared, shares = self._feed.prepare(microbatches)
         with self._in_mode(training=False), torch.no_grad(), self._autocast():
             outputs = ((self.model(**each), each) for each in prepared)
             losses = [0.0 if output is None else self._loss(output, each).item() for output, each in outputs]
         self._weights.reshard()
-        return self._losses(torch.tensor(losses, dtype=torch.float64), shares)
+        return self._feed.losses(torch.tensor(losses, dtype=torch.float64), shares)
 
     @property
     def optimizer_state(self) -> State:
@@ -211,56 +187,11 @@ class Trainer:
         weights = [(id(weight), weight.requires_grad) for weight in self.model.parameters()]
         return [getattr(self.model, "is_parallelized", None), *weights]
 
-    def _prepare(self, microbatches: Sequence[Microbatch]) -> tuple[list[dict[str, Any]], list[float]]:
-        """The micro-batches as the model takes them, and each one's share of the labels of all replicas."""
-        if isinstance(microbatches, Mapping) or not microbatches:
-            raise UsageError("a trainer takes a list of one or more micro-batches; give each as a dict of arguments")
-        pretrained, prepared = pretrained_within(self.model), self._from_their_stages(microbatches)
-        prepared = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), prepared)
-        shifts = pretrained is not None and task_of(type(pretrained)) is Task.CAUSAL_LM
-        counts = [label_count(each, shifts) for each in prepared]
-        if self.training.pad:
-            prepared = pad_to_one_length(prepared, getattr(pretrained, "config", None), self.training.pad, shifts)
-        if hasattr(getattr(pretrained, "config", None), "use_cache") and self.training.recompute:
-            # A layer that runs twice would fill its cache twice.
-            prepared = [{"use_cache": False} | each for each in prepared]
-        total = self._over_replicas(sum(counts))
-        return prepared, [count / max(total, 1) for count in counts]
-
-    def _from_their_stages(self, microbatches: Sequence[Microbatch]) -> list[dict[str, Any]]:
-        """Under `stage_inputs`, a rank's other keys are never read, and need not be there."""
-        inputs, group = self.training.stage_inputs, self._group("pp")
-        if inputs is None:
-            return [dict(each) for each in microbatches]
-        keys = inputs[group.rank() if group else 0]
-        stages = [[{key: each[key] for key in keys if key in each} for each in microbatches]] * len(inputs)
-        if group:
-            dist.all_gather_object(stages, tree_map_only(torch.Tensor, torch.Tensor.cpu, stages[0]), group)
-        return [{key: part[key] for part in reversed(parts) for key in part} for parts in zip(*stages, strict=True)]
-
     def _one_by_one(self, microbatches: Sequence[Microbatch], objective: Callable[[int, Any], torch.Tensor]) -> None:
         for index, microbatch in enumerate(microbatches):
             total = objective(index, self.model(**microbatch))
             with torch.autocast(self._device.type, enabled=False):
                 total.backward()
-
-    def _losses(self, own: torch.Tensor, shares: list[float]) -> Losses:
-        if group := self._group("pp"):
-            own = own.to(self._device)
-            dist.broadcast(own, group=group, group_src=group.size() - 1)
-        losses = own.tolist()
-        return Losses(
-            self._over_replicas(sum(x * share for x, share in zip(losses, shares, strict=True) if share)), losses
-        )
-
-    def _over_replicas(self, number: float) -> float:
-        total = torch.tensor(number, dtype=torch.float64, device=self._device)
-        for group in filter(None, map(self._group, ("dp", "fsdp"))):
-            dist.all_reduce(total, group=group)
-        return float(total)
-
-    def _group(self, axis: str) -> dist.ProcessGroup | None:
-        return self._mesh.get_group(axis) if self._mesh is not None and axis in self._plan.degrees else None
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._precision, enabled=self._precision is not None)

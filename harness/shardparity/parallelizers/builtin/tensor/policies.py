@@ -41,6 +41,7 @@ _RANDOM_BLOCKS = ("self._bigbird_block_rand_mask", "self._bigbird_block_rand_mas
 _PROJ_QKV = "q_proj k_proj v_proj"
 _GROUPED: dict[str, Any] = {"head_size": "head_dim", "key_value": ("k_proj", "v_proj"), "divide": HEAD_COUNTS}
 _WINDOWED: dict[str, Any] = {"divide": (), "reshapes_to_input": True, "attention_axes": (2, 1)}
+_REFORMER: dict[str, Any] = {"outer": {"layer_norm": _NORM}, "is_reseeded": True}
 _PROPHETNET = _attention(
     "prophetnet",
     "query_proj key_proj value_proj",
@@ -78,8 +79,8 @@ _ATTENTION = (
         whole_if={"self.talking_head": "its heads are mixed with each other"},
     ),
     _bert("deberta-v2", "query_proj key_proj value_proj pos_key_proj? pos_query_proj?"),
-    _bert("reformer-local", _BERT_QKV, "self_attention", outer={"layer_norm": _NORM}),
-    _bert("reformer-lsh", "query_key value", "self_attention", outer={"layer_norm": _NORM}, draws_by_head=True),
+    _bert("reformer-local", _BERT_QKV, "self_attention", **_REFORMER),
+    _bert("reformer-lsh", "query_key value", "self_attention", **_REFORMER, draws_by_head=True),
     _attention(
         "albert", _BERT_QKV, "dense", heads="num_attention_heads", divide="all_head_size", outer={"LayerNorm": _NORM}
     ),
@@ -174,7 +175,7 @@ _MLP = (
     _mlp("xlnet", "layer_1", "layer_2"),
     _mlp("wav2vec2", "intermediate_dense", "output_dense"),
     _mlp("prophetnet", "intermediate", "output"),
-    _mlp("reformer", "dense.dense", "output.dense"),
+    _mlp("reformer", "dense.dense", "output.dense", is_reseeded=True),
     _mlp("ctrl", "ffn.0", "ffn.2"),
     _mlp("bloom", "dense_h_to_4h", "dense_4h_to_h", classes="Bloom*", whole_if=_BLOOM_SLICES),
     _mlp("convnext", "pwconv1", "pwconv2", gathered="dwconv"),

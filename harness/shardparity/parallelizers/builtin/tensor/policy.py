@@ -68,6 +68,8 @@ class Policy:
     """The module's code reshapes the heads to the width of its input, which is whole."""
     draws_by_head: bool = False
     """The module draws a random tensor whose first axis is the heads."""
+    is_reseeded: bool = False
+    """In training, the model seeds torch from the clock before it calls the module."""
     drawing: Names = ()
     """Methods that draw for the heads in turn: one head a call, or a list for `num_heads` of them."""
 

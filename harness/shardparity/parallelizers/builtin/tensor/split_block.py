@@ -40,6 +40,10 @@ class SplitBlock:
 
     def _forward(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         block, ranks = self._block, self._ranks
+        if self._policy.is_reseeded and block.module.training:
+            # From the ranks' own seeds, since the backward pass sets those again to repeat its dropout.
+            seed = torch.tensor(torch.initial_seed() % 2**48, device=next(block.module.parameters()).device)
+            torch.manual_seed(int(ranks.reduce(seed)))
         names = [*self._argument_names, *[""] * len(args)]
         args = tuple(self._own_argument(name, value) for name, value in zip(names, args, strict=False))
         kwargs = {name: self._own_argument(name, value) for name, value in kwargs.items()}

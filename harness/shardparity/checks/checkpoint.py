@@ -71,7 +71,9 @@ def _uninterrupted(subject: Subject, learner: Learner, saved_at: int, later: ran
             with tempfile.TemporaryDirectory() as folder:
                 learner.twin.save_pretrained(folder)
                 subject.script["lost"] = lost_by_from_pretrained(learner.twin, Path(folder), _digests(learner), True)
-        seen.values["lost by from_pretrained"] = subject.script["lost"]
+        if lost := subject.script["lost"]:
+            subject.notes.append(f"transformers does not bring these back even unsplit: {lost}")
+        seen.values["lost by from_pretrained"] = lost
     seen.values |= {f"changed by loading {how}": "" for how in ("unsplit", "under another plan", "under the same plan")}
     _resume(learner, later, seen)
     return seen

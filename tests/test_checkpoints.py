@@ -89,3 +89,13 @@ def test_the_pretrained_profile_starts_with_one_model_of_each_kind():
         "facebook/wav2vec2-base-960h",
         "openai/whisper-tiny",
     ]
+
+
+def test_training_takes_its_dataset_in_order(shardparity, bert, folder):
+    (folder / "own.txt").write_text("one\ntwo two\nthree three three\none two three one\n")
+    (folder / "shardparity.toml").write_text('[training]\nbatch_size = 2\ndataset = { text = "own.txt" }\n')
+    result = shardparity("check", bert, "--checks", "training").result
+    assert (result["outcome"], result["variant"]) == ("pass", "batch_size=2,dataset")
+    spec, samples = checkpoint_spec(str(bert), None), Samples.parse({"text": "own.txt"}, "samples")
+    batches = (make_batch(build(spec).model, spec, samples=samples, rows=2, number=number) for number in range(2))
+    assert [batch.inputs["attention_mask"].sum(1).tolist() for batch in batches] == [[3, 4], [5, 6]]

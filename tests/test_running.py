@@ -27,7 +27,12 @@ def python(folder, project_root):
 
 @pytest.fixture
 def suites(python, project_root):
-    return lambda *words: python("-m", "pytest", project_root / "suites", "-p", "no:cacheprovider", *words)
+    def run(*words, checks="forward,roundtrip"):
+        return python(
+            "-m", "pytest", project_root / "suites", "-p", "no:cacheprovider", "--parity-checks", checks, *words
+        )
+
+    return run
 
 
 def test_the_run_file(shardparity):
@@ -57,7 +62,7 @@ def test_pytest_under_xdist_is_the_same_run_and_writes_junit(suites, shardparity
 
 def test_pytest_fails_on_an_error_and_keeps_its_text_as_text(suites, folder):
     flags = ("--parity-models", "BertModel", "--parity-parallelizer", "splits:raising", "--parity-tp", 2)
-    done = suites(*flags, "--junitxml", "junit.xml")
+    done = suites(*flags, "--junitxml", "junit.xml", checks="forward")
     assert done.returncode == 1
     (case,) = ElementTree.parse(folder / "junit.xml").findall(".//testcase")
     assert "no kernel for [bold]this" in case.find("failure").text

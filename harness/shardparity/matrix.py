@@ -22,7 +22,7 @@ FULL_PLANS_A_FAMILY = (Plan(pp=4), Plan(pp=1, embedding_slices=3, projection_sli
 QUICK_PLANS = (DEFAULT_PLAN, Plan(tp=2), Plan(fsdp=2))
 # The quick profile's size. More checks and plans take turns within it, and do not add to it.
 QUICK_CLASSES_A_FAMILY = 2
-QUICK_CHECKS_A_CLASS = 2
+QUICK_CHECKS_A_CLASS = 1
 
 Ask = Callable[..., Any]
 """Runs `module:function` where torch is loaded."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from shardparity.parallelizers.builtin.tensor.lookup import available_policies, policies_for, register_policy
     from shardparity.parallelizers.builtin.tensor.policy import Policy
     from shardparity.parallelizers.pipelined import PipelinedModel
-    from shardparity.parallelizers.protocol import Context, Parallelizer
+    from shardparity.parallelizers.protocol import Context, Parallelizer, Shard
     from shardparity.parallelizers.registry import model_pairs, pipelined_class, register_pipelined
     from shardparity.parallelizers.training.trainer import Trainer
 
@@ -25,6 +25,7 @@ __all__ = [
     "PipelinedModel",
     "Plan",
     "Policy",
+    "Shard",
     "Trainer",
     "Training",
     "UsageError",
@@ -43,6 +44,7 @@ _HOMES = {
     "PipelinedModel": "parallelizers.pipelined",
     "Plan": "core.plan",
     "Policy": "parallelizers.builtin.tensor.policy",
+    "Shard": "parallelizers.protocol",
     "Trainer": "parallelizers.training.trainer",
     "Training": "core.training",
     "UsageError": "core.errors",

@@ -126,7 +126,7 @@ def _execute(settings: Settings, model: str | None, class_name: str | None) -> i
                 try:
                     record.save(complete=len(record.results) == len(selection.cases))
                 finally:
-                    print_summary(console, record)
+                    print_summary(console, record, session.expectations)
     return record.exit_status
 
 

@@ -29,6 +29,13 @@ def attention_implementation(model: nn.Module) -> str | None:
     return getattr(getattr(model, "config", None), "_attn_implementation", None)
 
 
+def name_like(source: Any, loaded: Any) -> None:
+    """Forgets the temporary folder that a model came through."""
+    for module in loaded.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.name_or_path = module.config._name_or_path = source.name_or_path
+
+
 def output_collector() -> Any:
     """The lists into which hooks are gathering hidden states and attentions for the running forward."""
     return output_capturing._active_collector.get()

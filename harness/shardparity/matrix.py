@@ -1,12 +1,13 @@
 """Which cases a run is made of."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, groupby
 from typing import Any
 
 from shardparity import checks
+from shardparity.core.abilities import Abilities
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.errors import UsageError, way_out
 from shardparity.core.files import read_fixture
@@ -36,19 +37,20 @@ class Selection:
 
 
 class Matrix:
-    def __init__(self, settings: Settings, ask: Ask, lacking: Iterable[str]) -> None:
-        self._settings, self._ask = settings, ask
-        self._checks = list(dict.fromkeys(settings.checks)) or [name for name in DEFAULT_CHECKS if name not in lacking]
+    def __init__(self, settings: Settings, ask: Ask, abilities: Abilities) -> None:
+        self._settings, self._ask, self._abilities = settings, ask, abilities
+        supported = [name for name in DEFAULT_CHECKS if name not in abilities.unsupported_checks]
+        self._checks = list(dict.fromkeys(settings.checks)) or supported
 
     def for_model(self, model: str, class_name: str | None) -> Selection:
-        reading: Reading = self._ask(".catalog.resolve:resolve", model, class_name)
+        reading = self._read(model, class_name)
         return _selection(self._cases(reading.specs, DEFAULT_PLAN), [f"{model} is {reading.description}"])
 
     def for_run(self) -> Selection:
         settings = self._settings
         if settings.profile == "pretrained":
             return self._pretrained()
-        readings = {model: self._ask(".catalog.resolve:resolve", model) for model in settings.models}
+        readings = {model: self._read(model) for model in settings.models or self._abilities.classes}
         specs = [spec for reading in readings.values() for spec in reading.specs]
         if settings.profile == "quick" and not specs:
             cases = self._quick(self._ask(".catalog.classes:core_specs"))
@@ -60,6 +62,10 @@ class Matrix:
                 for plan in FULL_PLANS_A_FAMILY:
                     cases += self._cases(representatives(specs, 1, heads_first=not plan.degrees), plan)
         return _selection(cases, [f"{model} is {reading.description}" for model, reading in readings.items()])
+
+    def _read(self, model: str, class_name: str | None = None) -> Reading:
+        reading: Reading = self._ask(".catalog.resolve:resolve", model, class_name)
+        return reading
 
     def _quick(self, specs: list[ModelSpec]) -> list[Case]:
         """Each class takes the checks that its plan has had least often so far."""
@@ -110,7 +116,7 @@ class Matrix:
         # Where no check that was asked for applies, the cases stay, to say why they are unavailable.
         pairs = [(spec, check) for spec, check in pairs if checks.applies(check, spec)] or pairs
         return [
-            Case(spec, _fitted(chosen, check, settings.training), check, options, settings)
+            Case(spec, _fitted(chosen, check, settings.training), check, options, settings, self._abilities.methods)
             for spec, check in pairs
             for chosen in checks.plans_of(check, plan)
         ]

@@ -10,12 +10,13 @@ from rich.console import Console
 from shardparity.core.case import Case
 from shardparity.core.config import load_settings
 from shardparity.core.errors import UsageError
-from shardparity.core.results import Result
+from shardparity.core.expectations import Expectations
+from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
 from shardparity.core.settings import Settings
 from shardparity.matrix import Selection
 from shardparity.reporting.summary import print_summary
-from shardparity.reporting.text import environment_line, explanation, harmless
+from shardparity.reporting.text import environment_line, explanation, harmless, outcome_label
 from shardparity.session import Session
 
 _MESSAGE = pytest.StashKey[dict[str, Any]]()
@@ -73,9 +74,11 @@ class PytestRun:
         }
         item.user_properties += [(name, str(getattr(result, name))) for name in ("id", "outcome", "ratio")]
         if not result.expected:
-            pytest.fail(f"{result.outcome}: {explanation(result)}", pytrace=False)
+            pytest.fail(f"{outcome_label(result)}: {explanation(result)}", pytrace=False)
         if result.outcome.is_skip:
             pytest.skip(harmless(f"{result.outcome}: {result.message}"))
+        if result.outcome is not Outcome.PASS:
+            pytest.xfail(harmless(f"{result.outcome}: {result.expectation}"))
 
     def attach(self, item: pytest.Item, report: Any) -> None:
         if _MESSAGE in item.stash:
@@ -129,7 +132,7 @@ class PytestRun:
             terminalreporter.section("shardparity")
             text = io.StringIO()
             console = Console(file=text, force_terminal=terminalreporter.hasmarkup, highlight=False, width=160)
-            print_summary(console, self._record, explain_failures=False)
+            print_summary(console, self._record, Expectations.load(self._settings.expectations), explain_failures=False)
             terminalreporter.write_line("\n".join([*map(harmless, self._header), text.getvalue().rstrip()]))
         if self._refusal:
             terminalreporter.write_line(f"shardparity: error: {self._refusal}", red=True)

@@ -9,6 +9,7 @@ from typing import Any, Self
 from shardparity.core.case import Case
 from shardparity.core.coverage import TensorCoverage
 from shardparity.core.errors import UnavailableError, UsageError
+from shardparity.core.expectations import Expectations
 from shardparity.core.results import Result
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
@@ -21,6 +22,7 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         validate(settings)
         self.settings = settings
+        self.expectations = Expectations.load(settings.expectations)
         self._runner = Runner(settings)
 
     @cached_property
@@ -33,7 +35,7 @@ class Session:
         # Asking for the environment refuses an absent device, before anything is downloaded.
         _ = self.environment
         with _setting_up():
-            matrix = Matrix(self.settings, self._runner.ask, self._runner.lacking)
+            matrix = Matrix(self.settings, self._runner.ask, self._runner.abilities)
             return matrix.for_run() if model is None else matrix.for_model(model, class_name)
 
     def families(self, models: Sequence[str], core_only: bool) -> list[list[ModelSpec]]:
@@ -56,7 +58,8 @@ class Session:
             return list(self._runner.ask(".parallelizers.listing:policy_roles", self.settings.imports))
 
     def run(self, case: Case) -> Result:
-        return self._runner.run(case)
+        result = self.expectations.judge(self._runner.run(case), self.environment)
+        return result if result.expected else self._runner.diagnose(case, result)
 
     def close(self) -> None:
         self._runner.close()

@@ -9,6 +9,7 @@ from torch import nn
 from shardparity.catalog.checkpoints import load_checkpoint, read_config
 from shardparity.catalog.classes import load_class
 from shardparity.catalog.custom import call_factory
+from shardparity.catalog.recipes import recipe_for
 from shardparity.catalog.tiny import tiny_config
 from shardparity.catalog.weights import enliven, neutral_weights
 from shardparity.core.errors import UnavailableError, UsageError, some_of
@@ -27,7 +28,9 @@ class Built:
     notes: list[str] = field(default_factory=list)
 
 
-def build(spec: ModelSpec, seed: int = 0, attention: str | None = None, growth: int = 1) -> Built:
+def build(
+    spec: ModelSpec, seed: int = 0, attention: str | None = None, growth: int = 1, is_narrow: bool = False
+) -> Built:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "construction"))
         if spec.source is Source.FUNCTION:
@@ -40,7 +43,9 @@ def build(spec: ModelSpec, seed: int = 0, attention: str | None = None, growth: 
             built = Built(model, notes=[note] if missing else [])
         else:
             # Only eager attention returns its weights, which are part of the whole output.
-            built = Built(_tiny_model(spec, seed, attention or "eager", growth))
+            built = Built(_tiny_model(spec, seed, attention or "eager", growth, is_narrow))
+            if is_narrow and (held := recipe_for(spec.model_type, spec.class_name).narrow):
+                built.notes.append(f"since rounding would flip a hard choice in this dtype, the config has {held}")
     if spec.source is not Source.TINY and (neutral := neutral_weights(built.model)):
         enliven(built.model, seed, only=set(neutral))
         built.notes.append(f"redrawn, since all zeros or all ones would hide faults: {some_of(neutral)}")
@@ -69,11 +74,11 @@ def skeleton(spec: ModelSpec) -> nn.Module:
         return _construct(model_class, config, "eager")
 
 
-def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: int) -> nn.Module:
+def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: int, is_narrow: bool) -> nn.Module:
     model_class = load_class(spec.class_name)
 
     def construct() -> nn.Module:
-        return _construct(model_class, tiny_config(spec, model_class.config_class, growth), attention)
+        return _construct(model_class, tiny_config(spec, model_class.config_class, growth, is_narrow), attention)
 
     with torch.device("meta"):
         size = sum(weight.numel() for weight in construct().parameters())

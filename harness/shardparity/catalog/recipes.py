@@ -13,14 +13,15 @@ from shardparity.core.section import Section
 
 class Recipe(Section):
     config: dict[str, Any] = Field(default_factory=dict)
+    narrow: dict[str, Any] = Field(default_factory=dict)
     length: int = 13
     fixed_length: bool = False
     binary_labels: bool = False
     grows: tuple[str, ...] = ()
 
-    def grown(self, growth: int) -> dict[str, Any]:
+    def grown(self, growth: int, is_narrow: bool = False) -> dict[str, Any]:
         """A copy of `config`, with the lists of widths that `grows` names multiplied."""
-        config = copy.deepcopy(self.config)
+        config = copy.deepcopy(self.config | (self.narrow if is_narrow else {}))
         for path in self.grows:
             *tables, name = path.split(".")
             owner = reduce(getitem, tables, config)

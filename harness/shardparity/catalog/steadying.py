@@ -25,18 +25,36 @@ def for_training(model: nn.Module, dropout: float = 0.0) -> nn.Module:
 
 def use_every_expert(model: nn.Module) -> bool:
     """In a narrow dtype, rounding flips some token's experts in every run, and faults drown in that noise."""
-    routers = [module for module in model.modules() if {"top_k", "num_experts"} <= vars(module).keys()]
-    for router in routers:
+    for router in routers(model):
         vars(router)["top_k"] = router.num_experts
-    return bool(routers)
+    return bool(routers(model))
+
+
+def routers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if {"top_k", "num_experts"} <= vars(module).keys()]
+
+
+def steady_like(source: nn.Module, model: nn.Module) -> None:
+    """Gives a model that was loaded afresh what was done to `source`, and no checkpoint keeps."""
+    modules = dict(model.named_modules())
+    for path, original in source.named_modules():
+        if (module := modules.get(path)) is not None:
+            for name, value in vars(original).items():
+                is_setting = name in vars(module) and (name == "top_k" or _is_rate(original, name, value))
+                if is_setting or (value is _relu and type(module) is nn.ReLU):
+                    vars(module)[name] = value
 
 
 def _rates(model: nn.Module) -> Iterator[tuple[Any, str]]:
     configs = (vars(module).get("config") for module in model.modules())
     for owner in (*model.modules(), *(config for config in configs if isinstance(config, PretrainedConfig))):
         for name, value in list(vars(owner).items()):
-            if type(value) is float and (_RATE.search(name) or (name == "p" and isinstance(owner, _DROPOUTS))):
+            if _is_rate(owner, name, value):
                 yield owner, name
+
+
+def _is_rate(owner: Any, name: str, value: Any) -> bool:
+    return type(value) is float and bool(_RATE.search(name) or (name == "p" and isinstance(owner, _DROPOUTS)))
 
 
 def _relu(states: torch.Tensor) -> torch.Tensor:

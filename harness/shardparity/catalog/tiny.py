@@ -22,8 +22,8 @@ def growth_for(plan: Plan) -> int:
     return plan.tp // math.gcd(plan.tp, 2)
 
 
-def tiny_config(spec: ModelSpec, config_class: Any, growth: int = 1) -> Any:
-    recipe = recipe_for(spec.model_type, spec.class_name).grown(growth)
+def tiny_config(spec: ModelSpec, config_class: Any, growth: int = 1, is_narrow: bool = False) -> Any:
+    recipe = recipe_for(spec.model_type, spec.class_name).grown(growth, is_narrow)
     values = _changes(config_class(), set(recipe), growth)
     if spec.task is Task.CAUSAL_LM:
         if "is_decoder" in compat.config_fields(config_class):

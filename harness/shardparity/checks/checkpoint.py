@@ -1,11 +1,14 @@
 """What is saved while split loads unsplit and under another plan, and resumes as if never interrupted."""
 
+import contextlib
 import copy
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from shardparity.checks.learner import Learner
@@ -13,17 +16,20 @@ from shardparity.checks.merged_form import lost_by_from_pretrained
 from shardparity.checks.preparation import prepare
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation, digest
-from shardparity.core.errors import some_of
+from shardparity.core.errors import ParityWarning, some_of
 from shardparity.core.plan import Plan
-from shardparity.parallelizers.training.merged import own_buffers
+from shardparity.parallelizers.training.merged import own_buffers, pretrained_within
+from shardparity.parallelizers.training.trainer import Trainer
 
-NEEDS = ("parallelize",)
 _Digests = dict[str, Any]
 
 
 def observe(subject: Subject) -> Observation:
     training, seen = subject.settings.training, Observation(main="resumed loss")
     blank = prepare(subject)
+    if "save_pretrained" in subject.methods and isinstance(blank, PreTrainedModel):
+        seen.values["lost by the parallelizer's save_pretrained"] = _lost_by_own_save(subject, blank)
+        subject.keep(seen)
     first, saved_at = Learner(subject, copy.deepcopy(blank), mixed=True), training.steps - 1
     later = range(saved_at, training.steps)
     if subject.is_reference:
@@ -35,16 +41,24 @@ def observe(subject: Subject) -> Observation:
         first.step(number)
         places.append(Path(first.trainer.save(run)))
     saved = _digests(first)
-    if isinstance(blank, PreTrainedModel):
+    # The harness's own trainer cannot merge a model that the twin no longer contains.
+    merges = isinstance(blank, PreTrainedModel) and (
+        type(first.trainer) is not Trainer or pretrained_within(first.twin)
+    )
+    if isinstance(blank, PreTrainedModel) and not merges:
+        warnings.warn("the twin is no transformers model, so no merged form was saved", ParityWarning, stacklevel=1)
+        seen.elsewhere.add("lost by from_pretrained")
+    if merges:
         first.trainer.save_pretrained(subject.folder / "merged")
     # A checkpoint that is written in the background must hold the step that it was taken at, and not this one.
     first.step(saved_at)
     first.trainer.wait()
     seen.values["checkpoints kept"] = str([number for number, place in enumerate(places) if place.exists()])
-    if isinstance(blank, PreTrainedModel):
+    if merges:
         folders = [subject.folder / "merged", *(places[-1:] if training.save_merged else [])]
         losses = {lost_by_from_pretrained(blank, folder, saved) for folder in folders}
         seen.values["lost by from_pretrained"] = max(losses, key=lambda lost: lost != subject.script["lost"])
+    subject.keep(seen)
     del first
 
     plans = {"unsplit": Plan(), "under another plan": subject.another_plan(blank), "under the same plan": None}
@@ -61,6 +75,17 @@ def observe(subject: Subject) -> Observation:
     return seen
 
 
+def _lost_by_own_save(subject: Subject, blank: nn.Module) -> str:
+    """The weights are changed first, so that what was loaded cannot be saved in their place."""
+    learner = Learner(subject, copy.deepcopy(blank), mixed=True)
+    with torch.no_grad():
+        for weight in learner.weights.held.values():
+            weight.mul_(2)
+    with tempfile.TemporaryDirectory() if subject.is_reference else contextlib.nullcontext(subject.folder) as parent:
+        subject.save_pretrained(learner.twin, Path(parent) / "own")
+        return lost_by_from_pretrained(blank, Path(parent) / "own", _digests(learner), subject.is_reference)
+
+
 def _uninterrupted(subject: Subject, learner: Learner, saved_at: int, later: range, seen: Observation) -> Observation:
     """The reference saves only to learn what transformers itself does not bring back."""
     for number in range(saved_at):
@@ -74,6 +99,7 @@ def _uninterrupted(subject: Subject, learner: Learner, saved_at: int, later: ran
         if lost := subject.script["lost"]:
             subject.notes.append(f"transformers does not bring these back even unsplit: {lost}")
         seen.values["lost by from_pretrained"] = lost
+    subject.keep(seen)
     seen.values |= {f"changed by loading {how}": "" for how in ("unsplit", "under another plan", "under the same plan")}
     _resume(learner, later, seen)
     return seen

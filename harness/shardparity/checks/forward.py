@@ -10,12 +10,10 @@ from transformers import Cache, PreTrainedModel
 from shardparity import compat
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import OPAQUE, Measured, Observation, flatten, main_value
-from shardparity.compare.padding import padded_positions
+from shardparity.compare.padding import padded_positions, padded_rows
 from shardparity.core.errors import ParityWarning
 from shardparity.core.spec import Task
 from shardparity.inputs.batch import Arguments
-
-NEEDS = ("parallelize",)
 
 
 def observe(subject: Subject) -> Observation:
@@ -32,13 +30,14 @@ def observe(subject: Subject) -> Observation:
     def run(name: str, arguments: Arguments) -> Any:
         output = subject.call(twin, arguments)
         _record(seen, name, output, arguments, subject.task)
+        seen.main = seen.main or main_value(seen.values)
+        seen.absent = seen.absent or (not name and output is None and subject.may_be_silent())
+        subject.keep(seen)
         return output
 
-    output = run("", dict.fromkeys(caching, False) | subject.fresh_batch().labelled)
-    seen.main = main_value(seen.values)
+    run("", dict.fromkeys(caching, False) | subject.fresh_batch().labelled)
     # Shows whatever is kept from one call to the next, such as a mask.
     run("other_rows", dict.fromkeys(caching, False) | subject.fresh_batch().rolled(1).labelled)
-    seen.absent = output is None and subject.may_be_silent()
     if subject.on_any_rank(seen.absent):
         note = "the pipeline answers on its last stage alone, so hidden states and caches were not asked for"
         warnings.warn(note, ParityWarning, stacklevel=1)
@@ -54,14 +53,16 @@ def observe(subject: Subject) -> Observation:
 
 
 def _record(seen: Observation, name: str, output: Any, arguments: Arguments, task: Task) -> None:
-    per_token = task in (Task.QUESTION_ANSWERING, Task.PRETRAINING)
+    per_token, rows = task in (Task.QUESTION_ANSWERING, Task.PRETRAINING), padded_rows(arguments)
     for path, leaf in flatten(output, name):
-        if isinstance(leaf, str) and leaf.startswith(OPAQUE):
+        # A cache's layer that holds nothing yet has only its type to compare.
+        if isinstance(leaf, str) and leaf.startswith(OPAQUE) and ".layers[" not in path:
             warnings.warn(f"only the type of {leaf} in the output was compared", ParityWarning, stacklevel=1)
         if isinstance(leaf, float):
             leaf = torch.tensor(leaf, dtype=torch.float64)
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
-            seen.values[path] = Measured(leaf, padded_positions(leaf, arguments, per_token))
+            padded = padded_positions(leaf, arguments, per_token)
+            seen.values[path] = Measured(leaf, padded, padded_rows=rows, is_later=name in ("other_rows", "next_step"))
         else:
             seen.values[path] = leaf
 

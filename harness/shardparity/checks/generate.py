@@ -4,20 +4,24 @@ Each run is steered by the scores of the plain reference run. So all runs take t
 them, and a twin is judged on its own logits for the same prefixes.
 """
 
+import warnings
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Measured, Observation, to_host
-from shardparity.core.errors import UnavailableError, UnsupportedError
+from shardparity.compare.padding import padded_rows
+from shardparity.core.errors import ParityWarning, UnavailableError, UnsupportedError
 from shardparity.core.seeds import derive_seed
+from shardparity.inputs.batch import Arguments
 from shardparity.inputs.derived import prompts
+from shardparity.parallelizers.training.merged import pretrained_within
 
-NEEDS = ("parallelize",)
 _STEPS = 5
 _SEARCHES: dict[str, dict[str, Any]] = {
     "greedy": {"use_cache": True},
@@ -31,26 +35,35 @@ def observe(subject: Subject) -> Observation:
     model: Any = subject.model
     if not (subject.task.decodes and getattr(model, "can_generate", bool)()):
         raise UnavailableError(f"{type(model).__name__} does not generate")
-    seen, tokens = Observation(), _special_tokens(model)
+    seen, tokens, own_generate = Observation(), _special_tokens(model), type(model).generate
     twin = subject.split(model)
-    generate = getattr(twin.module if isinstance(twin, DistributedDataParallel) else twin, "generate", None)
+    generate = getattr(twin, "generate", None) or getattr(
+        pretrained_within(twin) if _is_ddp(twin) else None, "generate", None
+    )
     if generate is None:
         raise UnsupportedError("the parallel model has no generate()")
 
+    def given() -> Arguments:
+        return prompts(subject.fresh_batch().inputs, tokens["pad_token_id"])
+
     def run(**options: Any) -> torch.Tensor:
-        inputs = prompts(subject.fresh_batch().inputs, tokens["pad_token_id"])
         common = {"max_new_tokens": _STEPS, "num_beams": 1, "do_sample": False, "forced_eos_token_id": None}
         with subject.running(), torch.no_grad():
-            return to_host(generate(**inputs, **common | tokens | options))
+            return to_host(generate(**given(), **common | tokens | options))
 
     def search(name: str, options: dict[str, Any]) -> None:
         steering = _Steering(subject, name, tokens["eos_token_id"], options)
         seen.values[f"{name} tokens"] = run(**options, logits_processor=LogitsProcessorList([steering]))
         seen.values[f"{name} steps"] = len(steering.logits)
         if len({logits.shape for logits in steering.logits}) == 1:
-            seen.values[f"{name} logits"] = Measured(torch.stack(steering.logits))
+            rows = padded_rows(given())
+            rows = None if rows is None else rows.repeat_interleave(options.get("num_beams", 1))
+            seen.values[f"{name} logits"] = Measured(torch.stack(steering.logits), padded_rows=rows, by_step=True)
         else:
-            seen.values |= {f"{name} logits[{step}]": Measured(each) for step, each in enumerate(steering.logits)}
+            for step, each in enumerate(steering.logits):
+                seen.values[f"{name} logits[{step}]"] = Measured(each, is_later=step > 0)
+        seen.main = next((name for name, value in seen.values.items() if isinstance(value, Measured)), None)
+        subject.keep(seen)
 
     def sample_freely(use_cache: bool) -> None:
         watcher = _Watcher()
@@ -58,7 +71,15 @@ def observe(subject: Subject) -> Observation:
         with subject.seeded_apart():
             sampled = run(**options, use_cache=use_cache, logits_processor=LogitsProcessorList([watcher]))
         seen.values["sampling takes other tokens than the likeliest"] = watcher.has_strayed
-        seen.values["ranks that are seeded apart sample the same tokens"] = subject.same_in_replica(sampled.tolist())
+        agree = subject.same_in_replica(sampled.tolist())
+        # Such a function leaves seeding to the script that calls it, as `parallelize_module` does.
+        is_untouched = subject.is_plain_function() and getattr(generate, "__func__", None) is own_generate
+        if subject.on_any_rank(is_untouched and not agree):
+            warnings.warn(
+                "ranks sample different tokens unless the script seeds them alike", ParityWarning, stacklevel=1
+            )
+            agree = subject.same_in_replica(run(**options, use_cache=use_cache).tolist())
+        seen.values["ranks that are seeded apart sample the same tokens"] = agree
 
     has_cache = True
     for name, options in _SEARCHES.items():
@@ -66,10 +87,14 @@ def observe(subject: Subject) -> Observation:
         subject.optionally(f"generate ({name})", partial(search, name, options))
         has_cache = "generate (greedy)" not in subject.impossible
     subject.optionally("sample", partial(sample_freely, has_cache))
-    seen.main = next((name for name, value in seen.values.items() if isinstance(value, Measured)), None)
     if seen.main is None and subject.is_reference:
         raise UnavailableError(f"the unsplit model cannot generate: {next(iter(subject.impossible.values()))}")
     return seen
+
+
+def _is_ddp(twin: nn.Module) -> bool:
+    """DDP does nothing outside training, so its model may generate without it."""
+    return any(isinstance(module, DistributedDataParallel) for module in twin.modules())
 
 
 def _special_tokens(model: Any) -> dict[str, int]:

@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from shardparity.checks.locating import locate
+from shardparity.checks.locating import Original
 from shardparity.checks.plain_trainer import PlainTrainer
 from shardparity.checks.subject import Subject
 from shardparity.compare.objective import objective
-from shardparity.compare.observation import Measured, Observation, condensed, to_host
+from shardparity.compare.observation import Measured, Observation, condensed
+from shardparity.core.errors import MissingError
 from shardparity.core.plan import Plan
 from shardparity.core.training import Training
 from shardparity.inputs.batch import Arguments
@@ -27,12 +29,9 @@ class Learner:
         is_narrow = subject.dtype in (torch.bfloat16, torch.float16)
         self._subject, self._plan, self._precision = subject, plan, subject.dtype if mixed and is_narrow else None
         model = model.float() if self._precision else model
-        self.initial = {name: to_host(weight) for name, weight in model.named_parameters()}
-        self._frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
-        firsts = {weight: name for name, weight in model.named_parameters()}
-        ties = {name: firsts[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
+        self._original = Original(model)
         self.twin = subject.split(model, plan)
-        self._places = locate(self.twin, self.initial, ties)
+        self._places = self._original.locate(self.twin, subject.shards(self.twin, plan))
         self.weights = Weights(self.twin, self._places, subject.is_distributed(plan))
         self.dtypes_computed: set[torch.dtype] = set()
         self.gradients_kept = 0
@@ -42,12 +41,21 @@ class Learner:
         """With a new trainer."""
         if self._plan is not None:
             training = training.model_copy(update={"zero": 0, "stage_inputs": None})
-        settings = {"training": training, "precision": self._precision, "loss": objective}
+        settings = {"training": training, "precision": self._precision, "loss": self._objective}
         self.trainer: Any = (
-            PlainTrainer(self.twin, training, self._precision, objective)
+            PlainTrainer(self.twin, training, self._precision, self._objective)
             if self._subject.is_reference
             else self._subject.trainer(self.twin, self._plan, self._places, settings)
         )
+
+    def _objective(self, output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
+        """A twin that drops the model's loss is not trained on something else in its place."""
+        has_loss, subject = isinstance(output, Mapping) and output.get("loss") is not None, self._subject
+        if subject.is_reference:
+            subject.script.setdefault("has a loss", has_loss)
+        elif subject.script["has a loss"] and not has_loss and output is not None:
+            raise MissingError("loss", "is missing; the unsplit model returns one", dist.get_rank())
+        return objective(output, inputs)
 
     def backward(self, microbatches: Sequence[Arguments]) -> Losses:
         with self._subject.running(training=True):
@@ -98,8 +106,8 @@ class Learner:
 
     def updates(self) -> dict[str, torch.Tensor | str]:
         """How far each weight has moved. In the weight itself, that would be lost beside its size."""
-        moved = {name: value - self.initial.get(name, 0) for name, value in self.values().items()}
-        frozen = {name: "some" if moved[name].any() else "none" for name in self._frozen & moved.keys()}
+        moved = {name: value - self._original.weights.get(name, 0) for name, value in self.values().items()}
+        frozen = {name: "some" if moved[name].any() else "none" for name in self._original.frozen & moved.keys()}
         return moved | frozen
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
@@ -114,20 +122,21 @@ class Learner:
             for kind, own in by_kind.items()
         }
 
-    def record(self, seen: Observation, kind: str, values: Mapping[str, Any]) -> None:
+    def record(self, seen: Observation, kind: str, values: Mapping[str, Any], is_later: bool = True) -> None:
         """A rank answers for the weights that it has a value for. One that no rank has a value for is missing."""
         everywhere = {name for rank in self.weights.from_every_rank(list(values)) for name in rank}
         seen.elsewhere |= {f"{kind} of {name}" for name in everywhere - values.keys()}
         for name, value in values.items():
-            is_tensor = isinstance(value, torch.Tensor)
-            seen.values[f"{kind} of {name}"] = Measured(condensed(value), kind=kind) if is_tensor else value
+            if isinstance(value, torch.Tensor):
+                value = Measured(condensed(value), kind=kind, is_later=is_later)
+            seen.values[f"{kind} of {name}"] = value
 
-    def record_losses(self, seen: Observation, name: str, losses: Sequence[Losses]) -> None:
+    def record_losses(self, seen: Observation, name: str, losses: Sequence[Losses], is_later: bool = False) -> None:
         """Together, since three runs say little about the noise of one number."""
         every = [loss for each in losses for loss in self._subject.across_replicas(each.microbatches)]
         # A micro-batch with no labels has no mean.
-        seen.values[f"{name} of each micro-batch"] = Measured(numbers(every).nan_to_num(0.0))
-        seen.values[name] = Measured(numbers([each.mean for each in losses]))
+        seen.values[f"{name} of each micro-batch"] = Measured(numbers(every).nan_to_num(0.0), is_later=True)
+        seen.values[name] = Measured(numbers([each.mean for each in losses]), by_step=True, is_later=is_later)
 
 
 def numbers(values: Sequence[float]) -> torch.Tensor:

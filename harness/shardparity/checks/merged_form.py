@@ -21,7 +21,8 @@ def lost_by_from_pretrained(like: Any, folder: Path, saved: dict[str, Any], must
             raise
         return f"everything, since it raised {one_line(error)}"
     lost = [name for name, weight in loaded.named_parameters() if {digest(weight)} != saved.get(f"weight of {name}")]
-    lost += [f"{name} ({kind})" for kind in ("missing", "unexpected") for name in report[f"{kind}_keys"]]
+    reported = {name: kind for kind in ("missing", "unexpected") for name in report[f"{kind}_keys"]}
+    lost = [name for name in lost if name not in reported] + [f"{name} ({kind})" for name, kind in reported.items()]
     lost += [name for name, each in own_buffers(loaded).items() if {digest(each)} != saved.get(f"buffer {name}")]
     settings = _settings(loaded)
     lost += [name for name, value in _settings(like).items() if settings.get(name) != value]

@@ -10,7 +10,7 @@ from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation, digest, flatten, main_value
 from shardparity.core.errors import UnavailableError, one_line
 
-NEEDS = ("parallelize", "deparallelize")
+NEEDS = ("deparallelize",)
 
 
 def observe(subject: Subject) -> Observation:
@@ -36,6 +36,7 @@ def observe(subject: Subject) -> Observation:
     anatomy.describe(model, seen, "joined")
     seen.add_exact("joined: output", output)
     seen.main = main_value(dict(flatten(output, "joined: output")))
+    subject.keep(seen)
 
     if subject.on_any_rank(not anatomy.has_same_frame(model)):
         if subject.is_reference:

@@ -1,7 +1,7 @@
 """What a check is handed: a model that it can split, call and join without knowing how."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from shardparity.checks.reloading import reloaded
+from shardparity.compare.observation import Observation
 from shardparity.compare.precision import comparable
 from shardparity.core.errors import one_line
 from shardparity.core.plan import Plan
@@ -16,6 +18,19 @@ from shardparity.core.seeds import derive_seed
 from shardparity.core.settings import Settings
 from shardparity.core.spec import Task
 from shardparity.inputs.batch import Arguments, Batch
+from shardparity.parallelizers.protocol import Shard
+
+
+class Onlooker:
+    """Told what a check does. This one does nothing about it."""
+
+    def before_split(self, subject: "Subject", model: nn.Module) -> None: ...
+
+    def after_split(self, subject: "Subject", twin: nn.Module) -> None: ...
+
+    def before_running(self) -> None: ...
+
+    def after_part(self, seen: Observation) -> None: ...
 
 
 @dataclass(kw_only=True)
@@ -44,9 +59,34 @@ class Subject:
     notes: list[str] = field(default_factory=list)
     folder: Path = Path()
     """For a twin, an empty folder that all ranks share."""
+    methods: frozenset[str] = frozenset()
+    """Those of the protocol that the parallelizer has."""
+    onlooker: Onlooker = field(default_factory=Onlooker)
+
+    @property
+    def loads(self) -> bool:
+        return "from_pretrained" in self.methods and "parallelize" not in self.methods
 
     def split(self, model: nn.Module, plan: Plan | None = None) -> Any:
+        self.onlooker.before_split(self, model)
+        model = self.as_loaded(model)
+        self.onlooker.after_split(self, model)
         return model
+
+    def as_loaded(self, model: nn.Module) -> nn.Module:
+        """The unsplit model that a twin of this one must equal."""
+        return reloaded(model) if self.loads else model
+
+    def shards(self, twin: nn.Module, plan: Plan | None) -> Mapping[str, Shard]:
+        return {}
+
+    def save_pretrained(self, twin: Any, folder: Path) -> None:
+        twin.save_pretrained(folder)
+
+    def keep(self, seen: Observation) -> None:
+        """Ends a part of the check. What it found is judged even if a later part raises or hangs."""
+        seen.parts.append(len(seen.values))
+        self.onlooker.after_part(seen)
 
     def join(self, twin: Any) -> nn.Module:
         model: nn.Module = twin
@@ -79,6 +119,9 @@ class Subject:
         """Whether this rank is an early stage of a third party's pipeline, which may return None."""
         return False
 
+    def is_plain_function(self) -> bool:
+        return False
+
     def fresh_batch(self) -> Batch:
         return self.batch.to(self.device, self.dtype)
 
@@ -96,6 +139,7 @@ class Subject:
     @contextlib.contextmanager
     def running(self, training: bool = False) -> Iterator[None]:
         torch.manual_seed(self._seed())
+        self.onlooker.before_running()
         with comparable(self.dtype, self.device, training):
             yield
 

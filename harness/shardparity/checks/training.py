@@ -11,8 +11,6 @@ from shardparity.checks.recomputation import observe_recomputation
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Measured, Observation
 
-NEEDS = ("parallelize",)
-
 
 def observe(subject: Subject) -> Observation:
     training, seen = subject.settings.training, Observation(main="loss")
@@ -27,15 +25,17 @@ def observe(subject: Subject) -> Observation:
     learner.record_losses(seen, "loss", losses)
     seen.values["skipped steps"] = str([number for number, update in enumerate(updates) if update.skipped])
     seen.values["loss scales"] = str([float(update.loss_scale) for update in updates])
-    seen.values["clipping norm"] = Measured(numbers([0 if update.skipped else update.norm for update in updates]))
+    norms = numbers([0 if update.skipped else update.norm for update in updates])
+    seen.values["clipping norm"] = Measured(norms, by_step=True)
     learner.record(seen, "update", learner.updates())
     state = learner.optimizer_state()
     for kind, values in state.items():
         learner.record(seen, kind, values)
+    subject.keep(seen)
     if not (keeps_statistics and subject.replicas > 1):
         with subject.running():
             evaluated = learner.trainer.evaluate(subject.microbatches(0, 2))
-        learner.record_losses(seen, "evaluation loss", [evaluated])
+        learner.record_losses(seen, "evaluation loss", [evaluated], is_later=True)
 
     if all(update.skipped for update in updates):
         seen.doubt = "every step overflowed, so nothing was learned; lower training.loss_scale"

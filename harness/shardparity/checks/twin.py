@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardparity.catalog.steadying import for_training
+from shardparity.checks.reloading import load_like, load_whole
 from shardparity.checks.subject import Subject
 from shardparity.compare.evidence import Holding, holding_of
 from shardparity.compare.mesh import place_along, replica_of
@@ -18,9 +22,12 @@ from shardparity.compare.replicas import Gradients, gradients_of, something_to_d
 from shardparity.compare.slices import Watch
 from shardparity.core.errors import PlanError
 from shardparity.core.plan import ENDS, Plan
+from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.mesh import mesh_for
-from shardparity.parallelizers.protocol import Context, reason_to_decline
+from shardparity.parallelizers.plain_function import PlainFunction
+from shardparity.parallelizers.protocol import Context, Shard, reason_to_decline
 from shardparity.parallelizers.training.trainer import Trainer
+from shardparity.parallelizers.training.weights import from_every_rank
 
 
 @dataclass(kw_only=True)
@@ -32,6 +39,7 @@ class Twin(Subject):
     holdings: list[Holding] = field(default_factory=list)
     """What this rank held after each split."""
     watch: Watch = field(default_factory=Watch)
+    _folders: Iterator[int] = field(default_factory=itertools.count)
     _is_split: bool = False
     _is_seeded_apart: bool = False
 
@@ -39,10 +47,26 @@ class Twin(Subject):
         """Under the case's plan, unless another is given."""
         if plan is not None:
             return self._parallelize(model, plan) if plan.splits else model
+        self.onlooker.before_split(self, model)
         twin = self._parallelize(model, None)
         self.holdings.append(holding_of(twin))
         self._is_split = True
+        self.onlooker.after_split(self, twin)
         return twin
+
+    def as_loaded(self, model: nn.Module) -> nn.Module:
+        return load_whole(model, self._saved(model)) if self.loads else model
+
+    def shards(self, twin: nn.Module, plan: Plan | None) -> Mapping[str, Shard]:
+        declare, context = getattr(self.parallelizer, "shards", None), self._context(plan)
+        return declare(twin, context) if callable(declare) and context.plan.splits else {}
+
+    def save_pretrained(self, twin: Any, folder: Path) -> None:
+        self.parallelizer.save_pretrained(twin, folder, self.context)
+        dist.barrier()
+
+    def is_plain_function(self) -> bool:
+        return isinstance(self.parallelizer, PlainFunction)
 
     def join(self, twin: Any) -> nn.Module:
         self._is_split = False
@@ -72,16 +96,16 @@ class Twin(Subject):
         return dist.get_rank() == dist.get_world_size() - 1
 
     def on_any_rank(self, condition: bool) -> bool:
-        return any(_from_every_rank(condition))
+        return any(from_every_rank(condition))
 
     def same_in_replica(self, value: Any) -> bool:
         return all(
-            other == value for replica, other in _from_every_rank((self.replica, value)) if replica == self.replica
+            other == value for replica, other in from_every_rank((self.replica, value)) if replica == self.replica
         )
 
     def across_replicas(self, values: list[float]) -> list[float]:
         plan = self.context.plan
-        by_replica = {replica_of(plan, rank): each for rank, each in enumerate(_from_every_rank(values))}
+        by_replica = {replica_of(plan, rank): each for rank, each in enumerate(from_every_rank(values))}
         return [value for _, each in sorted((by_replica | {self.replica: values}).items()) for value in each]
 
     def may_be_silent(self) -> bool:
@@ -118,7 +142,21 @@ class Twin(Subject):
         return gradients_of(twin)
 
     def _parallelize(self, model: nn.Module, plan: Plan | None) -> nn.Module:
-        return _module(self.parallelizer.parallelize(model, self._context(plan)), "parallelize")
+        # Master weights are wider than the tested dtype, and a parallelizer calls the model outside autocast.
+        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), self.dtype)
+        examples = Batch(dict(self.context.example_inputs or {})).to(self.device, dtype).inputs
+        context = dataclasses.replace(self._context(plan), example_inputs=examples)
+        if not self.loads:
+            return _module(self.parallelizer.parallelize(model, context), "parallelize")
+        load = partial(self.parallelizer.from_pretrained, type(model), self._saved(model), context)
+        return load_like(model, lambda **settings: _module(load(**settings), "from_pretrained"))
+
+    def _saved(self, model: Any) -> Path:
+        folder = self.folder / f"given-{next(self._folders)}"
+        if dist.get_rank() == 0:
+            model.save_pretrained(folder)
+        dist.barrier()
+        return folder
 
     def _context(self, plan: Plan | None) -> Context:
         if plan is None:
@@ -127,12 +165,6 @@ class Twin(Subject):
 
     def _seed(self) -> int:
         return super()._seed() + dist.get_rank() * self._is_seeded_apart
-
-
-def _from_every_rank(item: Any) -> list[Any]:
-    items = [item] * dist.get_world_size()
-    dist.all_gather_object(items, item)
-    return items
 
 
 def _module(returned: Any, method: str) -> nn.Module:

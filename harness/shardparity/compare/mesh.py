@@ -14,6 +14,11 @@ def lines_along(plan: Plan, axis: str) -> list[list[int]]:
     return lines
 
 
+def groups_of(plan: Plan, rank: int) -> list[list[int]]:
+    """This rank's line along each axis."""
+    return [line for axis in plan.degrees for line in lines_along(plan, axis) if rank in line]
+
+
 def place_along(plan: Plan, axis: str, rank: int) -> int:
     if axis not in plan.degrees:
         return 0

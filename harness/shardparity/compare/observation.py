@@ -30,6 +30,12 @@ class Measured:
     """True at positions that only padding produced. Broadcasts against `tensor`."""
     kind: str | None = None
     """Values of one kind, such as all gradients, lend each other a floor under their noise."""
+    padded_rows: torch.Tensor | None = None
+    """True for the rows that have any padding."""
+    by_step: bool = False
+    """The first axis runs along steps, and the rows come second."""
+    is_later: bool = False
+    """It comes of a step after the first."""
 
 
 @dataclass
@@ -46,6 +52,8 @@ class Observation:
     """The values about weights that other ranks hold."""
     doubt: str | None = None
     """Why the check could not have failed, if the check itself found that."""
+    parts: list[int] = field(default_factory=list)
+    """How many values there were at the end of each part of the check."""
 
     def waives(self, name: str) -> bool:
         return name in self.elsewhere or any(re.match(rf"(type\()?{group}\b", name) for group in self.waived)

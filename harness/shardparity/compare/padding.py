@@ -38,3 +38,8 @@ def _masks(inputs: Mapping[str, Any]) -> list[torch.Tensor]:
             fits = isinstance(mask, torch.Tensor) and mask.shape == ids.shape
             masks.append((mask if fits and mask is not None else torch.ones_like(ids)).flatten(0, -2).long())
     return masks
+
+
+def padded_rows(inputs: Mapping[str, Any]) -> torch.Tensor | None:
+    masks = [mask.eq(0).any(1).cpu() for mask in _masks(inputs)]
+    return torch.stack(masks).any(0) if len({len(mask) for mask in masks}) == 1 else None

@@ -66,6 +66,9 @@ class Standard(ABC):
         """In the worst region that counts, or None if there is none."""
         return max((self._gap(tensor, region) for region in self._regions), key=lambda gap: gap.ratio, default=None)
 
+    def accepts(self, tensor: torch.Tensor) -> bool:
+        return all(self._gap(tensor, region).ratio <= self.limit for region in self._regions)
+
     def differs_in_padding(self, tensor: torch.Tensor) -> bool:
         return self._padding is not None and self._gap(tensor, self._padding).ratio > self.limit
 

@@ -1,15 +1,24 @@
 """From every rank's observation to one outcome."""
 
+import re
+from collections.abc import Callable
+
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.differences import compare
 from shardparity.compare.observation import Observation
 from shardparity.core.errors import some_of
-from shardparity.core.results import Finding, Outcome, Verdict
+from shardparity.core.results import Diagnosis, Finding, Outcome, Verdict
 
 MAX_FINDINGS = 20
+_NUMBER = re.compile(r"\b\d+\b")
 
 
-def judge(baselines: list[Baseline], observations: list[Observation], doubt: str | None) -> Verdict:
+def judge(
+    baselines: list[Baseline],
+    observations: list[Observation],
+    doubt: str | None,
+    diagnose: Callable[[list[Finding]], Diagnosis] | None = None,
+) -> Verdict:
     """Each rank has the baseline of its own rows. `doubt` says why the split is not evident, if it is not."""
     ranks = [compare(baselines[rank], seen, rank) for rank, seen in enumerate(observations) if not seen.absent]
     failed = [finding for rank in ranks for finding in rank.failed]
@@ -42,6 +51,8 @@ def judge(baselines: list[Baseline], observations: list[Observation], doubt: str
         limit=next((standard.limit for standard in baseline.standards.values()), None),
         values=sum(not observations[-1].waives(name) for name in baseline.observation.values),
         findings=failed[:MAX_FINDINGS],
+        wrong=list(dict.fromkeys(_NUMBER.sub("*", finding.value) for finding in failed)),
+        diagnosis=diagnose(failed) if diagnose and failed else None,
         blind=blind,
         notes=notes,
     )

@@ -20,6 +20,8 @@ class Case:
     options: dict[str, Any]
     """Arguments for `parallelize`."""
     settings: Settings
+    methods: frozenset[str] = frozenset()
+    """Those of the protocol that the parallelizer has, since the unsplit model must be treated alike."""
 
     @property
     def variant(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from shardparity.core.errors import UsageError
-from shardparity.core.files import decode_text, read_bytes
+from shardparity.core.files import decode_text, read_bytes, read_toml_text, remedy
 from shardparity.core.plan import Plan
 from shardparity.core.section import FLAGS, tidy_keys
 from shardparity.core.settings import Settings
@@ -30,6 +30,8 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
 
 def _overlay(settings: Settings, flags: dict[str, Any]) -> Settings:
     plan = {name: flags.pop(name) for name in Plan.model_fields if name in flags}
+    if flags.pop("no_diagnosis", False):
+        flags["diagnosis"] = False
     if "axis" in flags:
         plan["axes"] = _assignments(flags.pop("axis"), "--axis", "cp=2")
     options = settings.options | _assignments(flags.pop("option", []), "--option", "microbatches=4")
@@ -91,25 +93,18 @@ def _read(path: Path) -> Any:
 
 def _parse(path: Path) -> Any:
     suffix = path.suffix.lower()
-    if suffix not in (".toml", ".yaml", ".yml"):
+    if suffix == ".toml":
+        return tomllib.loads(read_toml_text(path, MAX_BYTES))
+    if suffix not in (".yaml", ".yml"):
         raise UsageError(f"{path} is neither TOML nor YAML; give a file that ends in .toml, .yaml or .yml")
     text = decode_text(read_bytes(path, MAX_BYTES), str(path))
     try:
-        return tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _StrictLoader)
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}; {_remedy(text)}") from None
+        return yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path} is not valid YAML: {error.problem} (line {line}); {_remedy(text)}") from None
+        raise UsageError(f"{path} is not valid YAML: {error.problem} (line {line}); {remedy(text)}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} cannot be parsed: {str(error).splitlines()[0]}; correct the file") from None
-
-
-def _remedy(text: str) -> str:
-    """A non-breaking space comes with text pasted from a page, and cannot be seen."""
-    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
-    line = before.count("\n") + 1
-    return f"replace the non-breaking space on line {line} with a plain one" if found else "correct that line"
 
 
 class _StrictLoader(yaml.SafeLoader):

@@ -20,6 +20,14 @@ class UnsupportedError(Exception):
     """The harness cannot take this check through what the parallelizer gave it. Never the parallelizer's to raise."""
 
 
+class MissingError(Exception):
+    """The twin lacks something that the unsplit model has, and without which the check cannot go on."""
+
+    def __init__(self, value: str, message: str, rank: int) -> None:
+        super().__init__(value, message, rank)
+        self.value, self.message, self.rank = value, message, rank
+
+
 class ParityWarning(UserWarning):
     """Something that a parallelizer wants known. The harness adds it to the result's notes."""
 

@@ -41,6 +41,23 @@ def decode_text(data: bytes, source: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_toml_text(path: Path, limit: int) -> str:
+    """The text of a file that is known to parse."""
+    text = decode_text(read_bytes(path, limit), str(path))
+    try:
+        tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}; {remedy(text)}") from None
+    return text
+
+
+def remedy(text: str) -> str:
+    """A non-breaking space comes with text pasted from a page, and cannot be seen."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f"replace the non-breaking space on line {line} with a plain one" if found else "correct that line"
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")

@@ -21,7 +21,7 @@ SELECTION_FLAGS = (
 )
 
 COMMON_FLAGS = (
-    Flag("parallelizer", "P", "builtin (the default), or module:attribute."),
+    Flag("parallelizer", "P", "builtin (the default), transformers, torch-tracer, deepspeed, or module:attribute."),
     Flag("pp", "N", "Pipeline stages."),
     Flag("tp", "N", "Tensor-parallel ranks."),
     Flag("fsdp", "N", "Sharded data-parallel ranks."),
@@ -48,6 +48,9 @@ COMMON_FLAGS = (
     Flag("atol", "X", "Judge by allclose with this absolute tolerance, and not by noise."),
     Flag("rtol", "X", "Judge by allclose with this relative tolerance, and not by noise."),
     Flag("strict", "", "Fail on a skip."),
+    Flag("expectations", "FILE", "Known failures: a TOML file, or transformers for the shipped one."),
+    Flag("no_diagnosis", "", "Do not run a mismatch again to find the module where it begins."),
+    Flag("repro", "FOLDER", "Write a script there for each failure, for a bug report."),
     Flag("config", "FILE", "A TOML or YAML config. The default is shardparity.toml or [tool.shardparity]."),
     Flag("out", "FILE.json", "The run file. The default is a new file in reports/."),
 )

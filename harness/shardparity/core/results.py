@@ -52,6 +52,19 @@ class Evidence(BaseModel):
     """Modules whose weights every rank holds in full."""
 
 
+class Diagnosis(BaseModel):
+    """Where a mismatch begins, and what it looks like."""
+
+    module: Text | None = None
+    """Empty for the model's own `forward`."""
+    parameter: Text | None = None
+    message: Text = ""
+    changed: dict[Text, Text] = {}
+    """The weights and buffers that differ before anything is computed, and how."""
+    patterns: dict[str, Text] = {}
+    """By name, with the particulars."""
+
+
 class Verdict(BaseModel):
     outcome: Outcome
     message: Text = ""
@@ -62,6 +75,9 @@ class Verdict(BaseModel):
     values: int = 0
     """How many values were compared on each rank."""
     findings: list[Finding] = []
+    wrong: list[Text] = []
+    """The name of every value that differs, with `*` for the numbers in it."""
+    diagnosis: Diagnosis | None = None
     blind: list[str] = []
     evidence: Evidence | None = None
     notes: list[Text] = []
@@ -85,8 +101,12 @@ class Result(Verdict):
     dtype: str
     seed: int
     expected: bool
+    expectation: Text | None = None
+    """The reason of the known failure that the case was listed as."""
     seconds: float
     command: Text
+    script: Text | None = None
+    """The file that shows the fault without the harness, where one was asked for."""
 
     @classmethod
     def of(cls, case: Case, verdict: Verdict, seconds: float) -> "Result":

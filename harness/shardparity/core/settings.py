@@ -68,6 +68,9 @@ class Settings(Section):
     rtol: Annotated[Number, Field(ge=0)] | None = None
     strict: bool = False
     out: str | None = None
+    expectations: Annotated[str, Field(min_length=1)] | None = None
+    diagnosis: bool = True
+    repro: Annotated[str, Field(min_length=1)] | None = None
 
     training: Training = Training()
     samples: Samples = Samples()

@@ -17,6 +17,12 @@ def packed(inputs: Arguments) -> Arguments:
     return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORED)}
 
 
+def first_tokens(inputs: Arguments) -> Arguments:
+    """The shortest text that a causal model has a loss for."""
+    ids = inputs["input_ids"][:1, :2].contiguous()
+    return {"input_ids": ids, "labels": ids}
+
+
 def prompts(inputs: Arguments, pad: int) -> Arguments:
     """What a model generates from. A decoder alone gets the start of each text, padded on the left."""
     if "decoder_input_ids" in inputs:

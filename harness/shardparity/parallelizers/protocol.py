@@ -1,6 +1,6 @@
 """What a parallelizer is."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -30,15 +30,30 @@ class Context:
     """The user's arguments for `parallelize`."""
 
 
+@dataclass(frozen=True)
+class Shard:
+    """Which part of an unsplit weight a plain tensor holds. Any entries past `indices` are padding."""
+
+    name: str
+    """The weight's name in the unsplit model."""
+    axis: int | None = None
+    """None for all of it."""
+    indices: Sequence[int] = ()
+
+
 @runtime_checkable
 class Parallelizer(Protocol):
     """Every rank calls each method, with an equal model.
 
-    A parallelizer may also define `declines(model, plan) -> str | None`. A reason makes the case
-    `unsupported`, which an exception never does. It is asked in one process, before any rank starts.
+    In place of `parallelize`, one that splits as it loads has
+    `from_pretrained(model_class, folder, context, **settings)`. These are optional:
 
-    To own the training step, it defines `trainer(model, context, *, training, precision, loss)`, which
-    returns a `Trainer` or an object with its methods.
+    - `declines(model, plan) -> str | None`. A reason makes the case `unsupported`, which an exception never does.
+      It is asked in one process, before any rank starts.
+    - `unsupported_checks`, from the name of a check to the reason.
+    - `shards(model, context)`, from names in the split model's `named_parameters()` to `Shard`s.
+    - `save_pretrained(model, folder, context)`, its own way to save a split model for plain `from_pretrained`.
+    - `trainer(model, context, *, training, precision, loss)`, which returns a `Trainer` or an object with its methods.
     """
 
     def parallelize(self, model: nn.Module, context: Context) -> nn.Module:

@@ -21,11 +21,15 @@ def register_pipelined(pretrained_class: type[nn.Module]) -> Callable[[Class], C
     def register(pipelined: Class) -> Class:
         if missing := [name for name in _REQUIRED if not callable(getattr(pipelined, name, None))]:
             raise UsageError(f"{pipelined.__name__} has no {missing[0]}(); define it, or inherit from PipelinedModel")
-        _classes[pretrained_class] = pipelined
+        use_class(pretrained_class, pipelined)
         note_registering_module(pipelined.__module__)
         return pipelined
 
     return register
+
+
+def use_class(pretrained_class: type, pipelined: Any) -> None:
+    _classes[pretrained_class] = pipelined
 
 
 def pipelined_class(pretrained_class: type[nn.Module]) -> type[PipelinedModel]:

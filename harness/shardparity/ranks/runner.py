@@ -1,15 +1,17 @@
 """Takes one case from the unsplit control, through the ranks, to its result."""
 
 import contextlib
+import tempfile
 import time
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from shardparity.core.abilities import Abilities
 from shardparity.core.case import Case
-from shardparity.core.errors import PlanError, UnavailableError, UnsupportedError, UsageError
+from shardparity.core.errors import MissingError, PlanError, UnavailableError, UnsupportedError, UsageError, one_line
 from shardparity.core.importing import registering_modules
-from shardparity.core.results import Outcome, Result, Verdict
+from shardparity.core.results import Finding, Outcome, Result, Verdict
 from shardparity.core.settings import Settings
 from shardparity.ranks.pool import Pool
 from shardparity.ranks.postmortem import JobFailedError
@@ -34,10 +36,10 @@ class Runner:
             self._reference = Pool(["the reference process"])
         return self._reference.run(job, *arguments, timeout=self._setup_seconds)[0]
 
-    @property
-    def lacking(self) -> dict[str, str]:
-        """For each check that the parallelizer cannot take, the method that it would need."""
-        return self._abilities[0]
+    @cached_property
+    def abilities(self) -> Abilities:
+        answer: Abilities = self._ask_parallelizer(".ranks.jobs.setup:abilities", self._settings)
+        return answer
 
     def run(self, case: Case) -> Result:
         began = time.monotonic()
@@ -60,29 +62,42 @@ class Runner:
             if pool:
                 pool.close()
 
+    def diagnose(self, case: Case, result: Result) -> Result:
+        """Runs the case again with every module traced. Whatever comes of that, the verdict stands."""
+        if result.diagnosis is None:
+            return result
+        try:
+            parts = self.ask(".ranks.jobs.reference:parts_to_examine", case, [each.value for each in result.findings])
+            answers = self._on_ranks(".ranks.jobs.twin:examine", case, parts)
+            found = self.ask(".ranks.jobs.reference:diagnosis", case, result.diagnosis, parts, answers)
+        except (JobFailedError, MissingError, UnavailableError, UnsupportedError, UsageError) as error:
+            note = f"no module is named, since the traced run failed: {one_line(error, 200)}"
+            return result.model_copy(update={"notes": [*result.notes, note]})
+        return result.model_copy(update={"diagnosis": found})
+
     def _decide(self, case: Case) -> Verdict:
         if reason := self._declined(case):
             return Verdict(outcome=Outcome.UNSUPPORTED, message=reason)
-        briefing = self.ask(".ranks.jobs.reference:control", case)
-        with self._ranks_for(case) as ranks:
-            ranks.run(".ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)
-            answers = ranks.run(".ranks.jobs.twin:observe", case, timeout=self._settings.timeout)
+        with tempfile.TemporaryDirectory(prefix="shardparity-") as parts:
+            briefing = self.ask(".ranks.jobs.reference:control", case)
+            try:
+                answers = self._on_ranks(".ranks.jobs.twin:observe", case, parts, briefing)
+            except (JobFailedError, MissingError, UnsupportedError) as error:
+                return _cut_short(error, self.ask(".ranks.jobs.reference:verdict_so_far", case, parts))
         verdict: Verdict = self.ask(".ranks.jobs.reference:verdict", case, answers)
         return verdict
 
-    def _declined(self, case: Case) -> str | None:
-        lacking, may_decline = self._abilities
-        if case.check in lacking:
-            return f"{case.check} needs {lacking[case.check]}(), which {self._settings.parallelizer} lacks"
-        if not may_decline:
-            return None
-        reason: str | None = self._ask_parallelizer(".ranks.jobs.reference:declined", case)
-        return reason
+    def _on_ranks(self, job: str, case: Case, argument: Any, briefing: bytes | None = None) -> list[bytes]:
+        briefing = briefing or self.ask(".ranks.jobs.reference:control", case)
+        with self._ranks_for(case) as ranks:
+            ranks.run(".ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)
+            return ranks.run(job, case, argument, timeout=self._settings.timeout)
 
-    @cached_property
-    def _abilities(self) -> tuple[dict[str, str], bool]:
-        answer: tuple[dict[str, str], bool] = self._ask_parallelizer(".ranks.jobs.setup:abilities", self._settings)
-        return answer
+    def _declined(self, case: Case) -> str | None:
+        reason = self.abilities.unsupported_checks.get(case.check)
+        if reason is None and "declines" in case.methods:
+            reason = self._ask_parallelizer(".ranks.jobs.reference:declined", case)
+        return reason
 
     def _ask_parallelizer(self, job: str, argument: Any) -> Any:
         if self._trusted:
@@ -104,3 +119,17 @@ class Runner:
         finally:
             if not self._trusted:
                 self._ranks.close()
+
+
+def _cut_short(error: JobFailedError | MissingError | UnsupportedError, so_far: Verdict | None) -> Verdict:
+    """What differed before the ranks failed is reported too, so that one fault does not mask another."""
+    if isinstance(error, UnsupportedError):
+        return so_far or Verdict(outcome=Outcome.UNSUPPORTED, message=str(error))
+    if isinstance(error, MissingError):
+        missing = Finding(value=error.value, rank=error.rank, message=error.message)
+        verdict = so_far or Verdict(outcome=Outcome.MISMATCH, message=str(missing))
+        return verdict.model_copy(
+            update={"findings": [*verdict.findings, missing], "wrong": [*verdict.wrong, error.value]}
+        )
+    failure = Verdict(outcome=error.outcome, message=str(error), details=error.details)
+    return so_far.model_copy(update=failure.model_dump(exclude_unset=True)) if so_far else failure

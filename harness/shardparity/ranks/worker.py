@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from shardparity.core.errors import UnavailableError, UnsupportedError, UsageError, one_line
+from shardparity.core.errors import MissingError, UnavailableError, UnsupportedError, UsageError, one_line
 
 STACK_SIGNAL = signal.SIGUSR1
 
@@ -25,7 +25,7 @@ class Raised:
     summary: str
     traceback: str
     time: float
-    own: UsageError | UnavailableError | UnsupportedError | None
+    own: Exception | None
     """The error itself, where it is one that the harness gives a meaning."""
 
 
@@ -55,7 +55,7 @@ def _answer(job: str, arguments: tuple[Any, ...]) -> bytes:
         module, _, function = job.partition(":")
         return pickle.dumps(getattr(import_module(module, "shardparity"), function)(*arguments))
     except BaseException as error:
-        own = error if isinstance(error, UsageError | UnavailableError | UnsupportedError) else None
+        own = error if isinstance(error, UsageError | UnavailableError | UnsupportedError | MissingError) else None
         return pickle.dumps(Raised(one_line(error), traceback.format_exc(), time.time(), own))
     finally:
         sys.stdout.flush()

@@ -9,7 +9,7 @@ from rich.text import Text
 from shardparity.core.case import Case
 from shardparity.core.results import Result
 from shardparity.reporting.summary import colour
-from shardparity.reporting.text import harmless, headline
+from shardparity.reporting.text import harmless, headline, outcome_label
 
 
 class Progress:
@@ -30,6 +30,6 @@ class Progress:
             self._console.print(Text(harmless(line)), soft_wrap=True)
         self._done += 1
         counter = f"[{self._done:{len(str(self._total))}}/{self._total}] "
-        outcome = (f"{result.outcome:<8}", colour(result.outcome))
+        outcome = (f"{outcome_label(result):<8}", colour(result))
         seconds = (f" ({result.seconds:.1f} s)", "dim")
         self._console.print(Text.assemble(counter, outcome, " ", harmless(headline(result)), seconds), soft_wrap=True)

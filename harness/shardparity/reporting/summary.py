@@ -9,20 +9,30 @@ from rich.table import Table
 from rich.text import Text
 
 from shardparity.core.errors import some_of
+from shardparity.core.expectations import Expectations
 from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
-from shardparity.reporting.text import explanation, harmless, headline, model_label, plan_label, tally
+from shardparity.reporting.text import (
+    explanation,
+    harmless,
+    headline,
+    model_label,
+    outcome_label,
+    plan_label,
+    tally,
+    unmatched_warning,
+)
 
 # Past this many classes the table has one row a family, to stay readable at a glance.
 MAX_CLASS_ROWS = 30
 MAX_NOTES = 10
 
 
-def colour(outcome: Outcome) -> str:
-    return "green" if outcome is Outcome.PASS else "yellow" if outcome.is_skip else "bold red"
+def colour(result: Result) -> str:
+    return "bold red" if not result.expected else "green" if result.outcome is Outcome.PASS else "yellow"
 
 
-def print_summary(console: Console, run: Run, explain_failures: bool = True) -> None:
+def print_summary(console: Console, run: Run, expectations: Expectations, explain_failures: bool = True) -> None:
     results = run.results
     console.print()
     console.print(_table(results))
@@ -32,11 +42,13 @@ def print_summary(console: Console, run: Run, explain_failures: bool = True) -> 
     for result in results:
         if explain_failures and not result.expected:
             console.print(
-                Text(harmless(f"\n{result.outcome}: {headline(result)}"), colour(result.outcome)),
+                Text(harmless(f"\n{outcome_label(result)}: {headline(result)}"), colour(result)),
                 soft_wrap=True,
             )
             console.print(Text("  " + explanation(result).replace("\n", "\n  ")), soft_wrap=True)
 
+    if warning := unmatched_warning(expectations, run):
+        console.print(Text(f"\n{warning}", "yellow"), soft_wrap=True)
     passed = any(result.outcome is Outcome.PASS for result in results)
     unproven = "" if passed or not all(result.expected for result in results) else ": nothing was proven"
     style = "bold green" if run.exit_status == 0 else "bold red"
@@ -64,11 +76,8 @@ def _table(results: Sequence[Result]) -> Table:
 
 
 def _cell(results: Sequence[Result]) -> Text:
-    counts = Counter(result.outcome for result in results)
-    words = [
-        Text(f"{count} {outcome}" if len(results) > 1 else outcome, colour(outcome))
-        for outcome, count in counts.items()
-    ]
+    counts = Counter((outcome_label(result), colour(result)) for result in results)
+    words = [Text(f"{count} {label}" if len(results) > 1 else label, style) for (label, style), count in counts.items()]
     ratios = [result.ratio for result in results if result.ratio is not None]
     figure = "" if not ratios else f" {max(ratios):.1f}" if max(ratios) < 1000 else f" {max(ratios):.0e}"
     return Text(", ").join(words) + Text(figure, "dim")
@@ -84,6 +93,7 @@ def _print_remarks(console: Console, results: Sequence[Result]) -> None:
     remarks: dict[str, dict[str, None]] = defaultdict(dict)
     for result in (result for result in results if result.expected):
         lines = [f"{result.outcome}: {result.message}"] if result.outcome.is_skip else []
+        lines += [f"known: {result.expectation}"] if result.expectation else []
         lines += [f"note: {note}" for note in result.notes]
         lines += [f"note: blind values, which zeros would pass for: {some_of(result.blind)}"] if result.blind else []
         for line in lines:

@@ -5,10 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from shardparity.core.errors import some_of
+from shardparity.core.expectations import Expectations
 from shardparity.core.plan import compact
-from shardparity.core.results import Outcome, Result
+from shardparity.core.results import Diagnosis, Finding, Outcome, Result
+from shardparity.core.run import Run
 
 SHOWN_FINDINGS = 6
+SHOWN_CHANGES = 4
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -38,10 +42,30 @@ def headline(result: Result) -> str:
 def explanation(result: Result) -> str:
     """Why a case did not pass, and how to see it again."""
     lines = [result.message]
-    lines += [f"also {finding}" for finding in result.findings[1:SHOWN_FINDINGS]]
+    if result.outcome is Outcome.MISMATCH:
+        lines += [f"also {finding}" for finding in _varied(result.findings)[1:]]
+    else:
+        lines += [f"before that, {finding}" for finding in _varied(result.findings)]
+    lines += _diagnosis_lines(result.diagnosis) if result.diagnosis else []
     lines += [f"note: {note}" for note in result.notes]
     lines += [result.details] if result.details else []
-    return harmless("\n".join([*lines, f"repeat with: {result.command}"]))
+    lines += [f"repeat with: {result.command}", *([f"script: {result.script}"] if result.script else [])]
+    return harmless("\n".join(lines))
+
+
+def _varied(findings: Sequence[Finding]) -> list[Finding]:
+    """Each value once, however many ranks have it wrong."""
+    firsts = {finding.value: finding for finding in reversed(findings)}
+    return [finding for finding in findings if firsts[finding.value] is finding][:SHOWN_FINDINGS]
+
+
+def _diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
+    lines = [f"diagnosis: {diagnosis.message}"] if diagnosis.message else []
+    changed = [f"after loading, {name} {how}" for name, how in diagnosis.changed.items()]
+    lines += [f"diagnosis: {line}" for line in changed[:SHOWN_CHANGES]]
+    if len(changed) > SHOWN_CHANGES:
+        lines.append(f"diagnosis: {len(changed) - SHOWN_CHANGES} more that differ after loading are in the run file")
+    return lines + [f"pattern: {particulars}" for particulars in diagnosis.patterns.values()]
 
 
 def environment_line(environment: dict[str, Any], dtype: str, seed: int) -> str:
@@ -58,4 +82,26 @@ def tally(results: Sequence[Result]) -> str:
     ]
     skips = [each for each in Outcome if each.is_skip and counts[each]]
     kinds = f" ({', '.join(f'{counts[each]} {each}' for each in skips)})" if skips else ""
-    return ", ".join([*parts, f"{sum(counts[each] for each in skips)} skipped{kinds}"])
+    listed = [result.expected for result in results if result.expectation and not result.outcome.is_skip]
+    remarks = [
+        f"{count} {what}"
+        for what, count in (("as expected", sum(listed)), ("unexpected pass", listed.count(False)))
+        if count
+    ]
+    return "; ".join([", ".join([*parts, f"{sum(counts[each] for each in skips)} skipped{kinds}"]), *remarks])
+
+
+def outcome_label(result: Result) -> str:
+    if result.expectation is None or result.outcome.is_skip:
+        return result.outcome
+    return f"{'expected' if result.expected else 'unexpected'} {result.outcome}"
+
+
+def unmatched_warning(expectations: Expectations, run: Run) -> str | None:
+    entries = expectations.unmatched(run.results, run.environment)
+    if not entries:
+        return None
+    count = "1 entry matches" if len(entries) == 1 else f"{len(entries)} entries match"
+    return harmless(
+        f"warning: in {expectations.name}, {count} nothing in this run: {some_of([each.case[0] for each in entries])}"
+    )

@@ -14,8 +14,12 @@ from shardparity.parallelizers.training.weights import Weights, plain_name
 
 def pretrained_within(model: nn.Module) -> Any:
     """The transformers model that `model` is or wraps, if there is one."""
-    inner = getattr(model, "module", None) or getattr(model, "_orig_mod", model)
-    return next((each for each in (model, inner) if isinstance(each, PreTrainedModel)), None)
+    while not isinstance(model, PreTrainedModel):
+        inner = list(model.children())
+        if len(inner) != 1 or model._parameters:
+            return None
+        (model,) = inner
+    return model
 
 
 def own_buffers(model: nn.Module) -> dict[str, torch.Tensor]:

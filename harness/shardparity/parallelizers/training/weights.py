@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from shardparity.compare.observation import to_host
 
 Item = TypeVar("Item")
-_WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,12 @@ def plain_name(name: str) -> str:
 
 def local(tensor: Any) -> Any:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def from_every_rank(item: Item) -> list[Item]:
+    items = [item] * dist.get_world_size()
+    dist.all_gather_object(items, item)
+    return items
 
 
 def laid_out_like(weight: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
@@ -59,10 +65,7 @@ class Weights:
         self._has_pieces = any(axis is not None for rank in everywhere for axis in rank.values())
 
     def from_every_rank(self, item: Item) -> list[Item]:
-        items = [item] * (dist.get_world_size() if self.distributed else 1)
-        if self.distributed:
-            dist.all_gather_object(items, item)
-        return items
+        return from_every_rank(item) if self.distributed else [item]
 
     def copies(self, names: list[str]) -> dict[str, int]:
         """On how many ranks the very elements that this rank has of each weight are named."""
@@ -88,7 +91,10 @@ class Weights:
 
     def own_part(self, name: str, whole: torch.Tensor) -> torch.Tensor:
         place, weight = self.places[name], self.held[name]
-        piece = whole if place.axis is None else whole.index_select(place.axis, torch.tensor(place.indices).long())
+        piece = whole
+        if place.axis is not None:
+            piece = whole.new_zeros(weight.shape)
+            _without_padding(piece, place).copy_(whole.index_select(place.axis, torch.tensor(place.indices).long()))
         if isinstance(weight, DTensor):
             return distribute_tensor(piece, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
         return piece.to(weight.device)
@@ -103,7 +109,7 @@ class Weights:
                 shape = [place.length if axis == place.axis else size for axis, size in enumerate(parts[0][1].shape)]
                 whole = gathered[name] = parts[0][1].new_full(shape, torch.nan)
                 for where, part in parts:
-                    whole.index_copy_(place.axis, torch.tensor(where.indices).long(), part)
+                    whole.index_copy_(place.axis, torch.tensor(where.indices).long(), _without_padding(part, where))
         return gathered
 
     def reshard(self) -> None:
@@ -111,6 +117,10 @@ class Weights:
             # After a forward pass alone, FSDP2 may have left a weight's gathered copy in its place.
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+
+def _without_padding(piece: torch.Tensor, place: Place) -> torch.Tensor:
+    return piece.narrow(place.axis or 0, 0, len(place.indices))
 
 
 def _coordinates(weight: torch.Tensor) -> tuple[int, ...]:

@@ -14,12 +14,13 @@ from shardparity.catalog.steadying import for_training
 from shardparity.checks import load_check
 from shardparity.checks.subject import Subject
 from shardparity.compare.baseline import Baseline, take_baseline
-from shardparity.compare.noise import nudge
+from shardparity.compare.noise import NUDGED_RUNS, nudge
 from shardparity.compare.observation import Observation, digest
 from shardparity.compare.precision import cast
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.errors import PlanError
+from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.make import make_batch
 from shardparity.ranks.devices import find_devices, supporting
@@ -44,6 +45,7 @@ class Control:
 class Reference:
     def __init__(self, case: Case) -> None:
         self._spec, self._settings, self._replicas = case.spec, case.settings, case.plan.replicas
+        self._methods = case.methods
         self._dtype, self._device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
         self._controls: dict[tuple[str, int], Control] = {}
         built = build_for(case)
@@ -76,14 +78,33 @@ class Reference:
                 return gradients_of(model)
         return {}
 
+    def examine(self, case: Case, parts: int | None) -> list[list[Record]]:
+        """The runs of each baseline again, traced."""
+        control, trains = self.control(case), case.check in TRAINING_CHECKS
+        runs = [(self._dtype, None), (torch.float64, None), *((self._dtype, seed) for seed in range(NUDGED_RUNS))]
+        subject = partial(self._subject, case.check, case.plan.microbatches_a_pass if trains else 1, control)
+        return [
+            [examine(case.check, subject(replica, *run), parts) for run in runs]
+            for replica in range(1 if trains else self._replicas)
+        ]
+
     def _observe(
         self, check: str, microbatches: int, control: Control, replica: int, dtype: torch.dtype, nudge_seed: int | None
     ) -> Observation:
+        subject = self._subject(check, microbatches, control, replica, dtype, nudge_seed)
+        observation: Observation = load_check(check).observe(subject)
+        if nudge_seed is None and dtype != torch.float64:
+            control.impossible = subject.impossible
+        return observation
+
+    def _subject(
+        self, check: str, microbatches: int, control: Control, replica: int, dtype: torch.dtype, nudge_seed: int | None
+    ) -> Subject:
         place = supporting(dtype, self._device) if dtype == torch.float64 else self._device
         model = cast(copy.deepcopy(self.model), dtype).to(place)
         if nudge_seed is not None:
             nudge(model, self._settings.seed + nudge_seed)
-        subject = Subject(
+        return Subject(
             model=model,
             batch=self.batch if check in TRAINING_CHECKS else self.batch.dealt(replica, self._replicas),
             task=self._spec.task,
@@ -97,11 +118,8 @@ class Reference:
             impossible=dict(control.impossible),
             script=control.scripts[replica],
             notes=control.notes,
+            methods=self._methods,
         )
-        observation: Observation = load_check(check).observe(subject)
-        if nudge_seed is None and dtype != torch.float64:
-            control.impossible = subject.impossible
-        return observation
 
     def _stream(self, microbatches: int) -> list[Batch]:
         training, settings = self._settings.training, self._settings

@@ -18,7 +18,7 @@ def dtype_of(settings: Settings) -> torch.dtype:
 def build_for(case: Case) -> Built:
     """Rounded to the tested dtype, so that the float64 run starts from the very same numbers."""
     settings = case.settings
-    built = build(case.spec, settings.seed, settings.attention, growth_for(case.plan))
+    built = build(case.spec, settings.seed, settings.attention, growth_for(case.plan), settings.dtype != "float32")
     cast(built.model, dtype_of(settings))
     if settings.dtype != "float32" and use_every_expert(built.model):
         built.notes.append("every token went to every expert, since rounding would flip the routing in this dtype")

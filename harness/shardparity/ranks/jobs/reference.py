@@ -4,18 +4,25 @@ import pickle
 from typing import Any
 
 from shardparity.catalog.tiny import growth_for
+from shardparity.compare.baseline import Baseline
 from shardparity.compare.evidence import holding_of, weigh
 from shardparity.compare.heads import pool_heads
 from shardparity.compare.mesh import replica_of
+from shardparity.compare.observation import Observation
 from shardparity.compare.replicas import doubt_replicas
 from shardparity.compare.slices import doubt_slices
+from shardparity.compare.stages import excuse_other_stages_caches
 from shardparity.compare.verdict import judge
 from shardparity.core.case import Case
 from shardparity.core.errors import UnavailableError, UsageError, one_line, some_of
-from shardparity.core.results import Verdict
+from shardparity.core.results import Diagnosis, Verdict
 from shardparity.core.spec import Source
+from shardparity.diagnosis.examination import conclude
+from shardparity.diagnosis.symptoms import Symptoms
 from shardparity.parallelizers.protocol import reason_to_decline
 from shardparity.ranks.jobs.control import Reference
+from shardparity.ranks.jobs.models import dtype_of
+from shardparity.ranks.jobs.parts import kept_parts
 from shardparity.ranks.jobs.setup import parallelizer_for
 from shardparity.ranks.jobs.twin import Briefing, Report
 
@@ -25,12 +32,12 @@ _latest: list[tuple[Any, Reference]] = []
 
 def declined(case: Case, registering: dict[str, str]) -> str | None:
     parallelizer = parallelizer_for(case.settings, registering)
-    return reason_to_decline(parallelizer, _reference(case).model, case.plan)
+    return reason_to_decline(parallelizer, reference_for(case).model, case.plan)
 
 
 def control(case: Case) -> bytes:
     """Runs the check on the unsplit model, and returns what the ranks need in order to do the same."""
-    reference = _reference(case)
+    reference = reference_for(case)
     try:
         done = reference.control(case)
     except (UsageError, UnavailableError):
@@ -43,7 +50,7 @@ def control(case: Case) -> bytes:
 
 
 def verdict(case: Case, answers: list[bytes]) -> Verdict:
-    reference, plan = _reference(case), case.plan
+    reference, plan = reference_for(case), case.plan
     done = reference.control(case)
     reports: list[Report] = [pickle.loads(answer) for answer in answers]
     whole = holding_of(reference.model)
@@ -53,19 +60,49 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
         doubt_replicas(plan, reference.gradients, [report.gradients for report in reports]) if plan.dp > 1 else None,
         doubt_slices(plan, reference.model, [report.reads for report in reports]),
     )
-    baselines = [done.baselines[replica_of(plan, rank)] for rank in range(plan.world_size)]
-    observations = [report.observation for report in reports]
-    pooled = pool_heads(plan, [baseline.observation for baseline in baselines], observations)
-    judged = judge(baselines, observations, next(filter(None, doubts), None))
-
+    judged = _judge(case, [report.observation for report in reports], next(filter(None, doubts), None))
     notes = [*reference.notes, *done.notes, *(note for report in reports for note in report.notes), *judged.notes]
-    if pooled:
-        notes.append(f"each rank returned its own heads, which were judged side by side: {some_of(pooled)}")
     notes += [f"the unsplit model cannot {step} ({why})" for step, why in done.impossible.items()]
     return judged.model_copy(update={"evidence": weighed[0][0], "notes": list(dict.fromkeys(notes))})
 
 
-def _reference(case: Case) -> Reference:
+def verdict_so_far(case: Case, parts_folder: str) -> Verdict | None:
+    """On the parts of the check that the ranks finished before one failed, if those differ."""
+    observations = kept_parts(parts_folder, [baseline.observation for baseline in _baselines(case)])
+    judged = _judge(case, observations, None) if observations else None
+    return judged if judged and judged.findings else None
+
+
+def parts_to_examine(case: Case, values: list[str]) -> int | None:
+    """How many parts of the check it takes to see the first of these values. None for all."""
+    seen = _baselines(case)[0].observation
+    first = next((at for at, name in enumerate(seen.values) if name in values), len(seen.values))
+    return next((number + 1 for number, end in enumerate(seen.parts) if first < end), None)
+
+
+def diagnosis(case: Case, symptoms: Diagnosis, parts: int | None, answers: list[bytes]) -> Diagnosis:
+    records = [pickle.loads(answer) for answer in answers]
+    return conclude(symptoms, reference_for(case).examine(case, parts), records, case.plan, dtype_of(case.settings))
+
+
+def _baselines(case: Case) -> list[Baseline]:
+    baselines = reference_for(case).control(case).baselines
+    return [baselines[replica_of(case.plan, rank)] for rank in range(case.plan.world_size)]
+
+
+def _judge(case: Case, observations: list[Observation], doubt: str | None) -> Verdict:
+    baselines, notes = _baselines(case), []
+    references = [baseline.observation for baseline in baselines]
+    if pooled := pool_heads(case.plan, references, observations):
+        notes.append(f"each rank returned its own heads, which were judged side by side: {some_of(pooled)}")
+    if excuse_other_stages_caches(case.plan, references, observations):
+        notes.append("each stage returned the cache of its own layers")
+    symptoms = Symptoms(reference_for(case).model, case.plan, baselines, observations)
+    judged = judge(baselines, observations, doubt, symptoms.diagnose if case.settings.diagnosis else None)
+    return judged.model_copy(update={"notes": judged.notes + notes})
+
+
+def reference_for(case: Case) -> Reference:
     growth = growth_for(case.plan) if case.spec.source is Source.TINY else 1
     key = (case.spec, case.settings, growth, case.plan.replicas)
     if not (_latest and _latest[0][0] == key):

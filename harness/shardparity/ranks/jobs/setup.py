@@ -8,6 +8,8 @@ import psutil
 import torch
 
 from shardparity import checks, compat
+from shardparity.core.abilities import METHODS, Abilities
+from shardparity.core.errors import UsageError, way_out
 from shardparity.core.importing import import_user_module, load_module_file
 from shardparity.core.settings import Settings
 from shardparity.parallelizers.loading import load_parallelizer
@@ -37,9 +39,20 @@ def parallelizer_for(settings: Settings, registering: dict[str, str]) -> Any:
     return load_parallelizer(settings.parallelizer)
 
 
-def abilities(settings: Settings, registering: dict[str, str]) -> tuple[dict[str, str], bool]:
-    """The method that the parallelizer lacks for each check that it cannot take, and whether it may decline."""
-    parallelizer = parallelizer_for(settings, registering)
-    needs = ((name, method) for name in checks.NAMES for method in checks.load_check(name).NEEDS)
-    lacking = {name: method for name, method in needs if not hasattr(parallelizer, method)}
-    return lacking, hasattr(parallelizer, "declines")
+def abilities(settings: Settings, registering: dict[str, str]) -> Abilities:
+    parallelizer, name = parallelizer_for(settings, registering), settings.parallelizer
+    unsupported = {
+        check: f"{check} needs {method}(), which {name} lacks"
+        for check in checks.NAMES
+        for method in getattr(checks.load_check(check), "NEEDS", ())
+        if not hasattr(parallelizer, method)
+    }
+    for check, reason in getattr(parallelizer, "unsupported_checks", {}).items():
+        if check not in checks.NAMES:
+            raise UsageError(f"{name}.unsupported_checks names '{check}'; {way_out(check, checks.NAMES)}")
+        unsupported[check] = str(reason)
+    return Abilities(
+        methods=frozenset(method for method in METHODS if callable(getattr(parallelizer, method, None))),
+        unsupported_checks=unsupported,
+        classes=tuple(each.__name__ for each in getattr(parallelizer, "pretrained_classes", ())),
+    )

@@ -24,11 +24,13 @@ from shardparity.compare.replicas import Gradients
 from shardparity.compare.slices import Read
 from shardparity.core.case import Case
 from shardparity.core.errors import ParityWarning
+from shardparity.diagnosis import examination
 from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.protocol import Context
 from shardparity.ranks.devices import find_devices
 from shardparity.ranks.jobs.models import build_for, dtype_of
+from shardparity.ranks.jobs.parts import PartKeeper
 from shardparity.ranks.jobs.setup import parallelizer_for
 
 # The main process keeps the time. torch must not give up first, or a hang would be reported as an error.
@@ -101,6 +103,7 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         impossible=told.impossible,
         script=told.scripts.get(replica, {}),
         folder=_scratch_folder(),
+        methods=case.methods,
         parallelizer=parallelizer,
         context=context,
     )
@@ -116,8 +119,14 @@ def _scratch_folder() -> Path:
     return folder
 
 
-def observe(case: Case) -> bytes:
+def examine(case: Case, parts: int | None) -> bytes:
+    twin, _ = _prepared.pop()
+    return pickle.dumps(examination.examine(case.check, twin, parts))
+
+
+def observe(case: Case, parts_folder: str) -> bytes:
     twin, spare = _prepared.pop()
+    twin.onlooker = PartKeeper(parts_folder, dist.get_rank())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ParityWarning)
         observation = load_check(case.check).observe(twin)

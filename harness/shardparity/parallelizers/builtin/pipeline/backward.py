@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardparity.parallelizers.builtin.pipeline.replay import Site
 from shardparity.parallelizers.builtin.pipeline.spread import Service
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
 from shardparity.parallelizers.builtin.wire import Wire
+from shardparity.parallelizers.training.weights import local
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -36,14 +36,14 @@ class Leaves:
     def take_gradients(self, wire: Wire, error: Exception | None) -> Gradients:
         """Collective. Raises on every stage if any had an `error`."""
         own = {name: _take_gradient(leaf) for name, leaf in self.stand_ins.items()}
-        common = {name: _local(own[name]) for name in self.common if own[name] is not None}
+        common = {name: local(own[name]) for name in self.common if own[name] is not None}
         reports = wire.exchange(Failure(wire.stage, error) if error else common)
         for failure in (report for report in reports if isinstance(report, Failure)):
             raise error or failure.noted()
         for name in self.common:
             if parts := [report[name] for report in reports if name in report]:
                 own[name] = torch.zeros_like(self.stand_ins[name])
-                _local(own[name]).copy_(sum(parts))
+                local(own[name]).copy_(sum(parts))
         return list(own.values())
 
     def link(self, outputs: list[torch.Tensor], backward: Callable[[Gradients], Gradients]) -> list[torch.Tensor]:
@@ -108,10 +108,6 @@ def pass_back(tensors: list[torch.Tensor], gradients: Gradients, **options: Any)
 def _take_gradient(leaf: torch.Tensor) -> torch.Tensor | None:
     gradient, leaf.grad = leaf.grad, None
     return gradient
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class _Call(torch.autograd.Function):

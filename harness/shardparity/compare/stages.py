@@ -1,0 +1,35 @@
+"""A pipeline may leave each stage with the cache of its own layers, which is no fault."""
+
+import re
+from collections import defaultdict
+
+import torch
+
+from shardparity.compare.mesh import lines_along
+from shardparity.compare.observation import Measured, Observation
+from shardparity.core.plan import Plan
+
+_LAYER = re.compile(r"[\w.]*(cache|past_)[\w.]*\[\d+\]")
+
+
+def excuse_other_stages_caches(plan: Plan, references: list[Observation], observations: list[Observation]) -> bool:
+    """A stage need not have a layer's cache that another stage of its pipeline answers for. Says if any lacked one."""
+    excused = False
+    for members in lines_along(plan, "pp") if plan.pp > 1 else ():
+        group = [observations[rank] for rank in members]
+        layers: dict[str, set[str]] = defaultdict(set)
+        for name in (name for seen in (references[members[0]], *group) for name in seen.values):
+            if layer := _LAYER.search(name):
+                layers[layer[0]].add(name)
+        for names in layers.values():
+            lacking = [seen for seen in group if not any(_has_data(seen.values.get(name)) for name in names)]
+            for seen in lacking if len(lacking) < len(group) else ():
+                seen.elsewhere |= names
+                seen.values = {name: value for name, value in seen.values.items() if name not in names}
+                excused = True
+    return excused
+
+
+def _has_data(value: object) -> bool:
+    tensor = value.tensor if isinstance(value, Measured) else value
+    return isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel() > 0

@@ -1,0 +1,44 @@
+"""Keeps what a rank has observed after each part of a check, in a file that outlives the rank."""
+
+import contextlib
+import dataclasses
+import itertools
+import pickle
+from pathlib import Path
+
+from shardparity.checks.subject import Onlooker
+from shardparity.compare.observation import Observation
+
+
+class PartKeeper(Onlooker):
+    def __init__(self, folder: str, rank: int) -> None:
+        self._file, self._count = Path(folder, str(rank)), 0
+
+    def after_part(self, seen: Observation) -> None:
+        new = dict(itertools.islice(seen.values.items(), self._count, None))
+        self._count = len(seen.values)
+        # A full disk costs only this fallback.
+        with contextlib.suppress(OSError), self._file.open("ab") as file:
+            pickle.dump(dataclasses.replace(seen, values=new), file)
+
+
+def kept_parts(folder: str, references: list[Observation]) -> list[Observation]:
+    """For each rank, the parts that all of them finished. The reference's later values are not held against them."""
+    ranks = [_read(Path(folder, str(rank))) for rank in range(len(references))]
+    count = min(len(reference.parts) for reference in references)
+    count = min(count, *map(len, ranks))
+    kept = []
+    for reference, parts in zip(references, ranks, strict=True) if count else ():
+        seen = parts[count - 1]
+        seen.values = {name: value for part in parts[:count] for name, value in part.values.items()}
+        seen.elsewhere |= set(itertools.islice(reference.values, reference.parts[count - 1], None))
+        kept.append(seen)
+    return kept
+
+
+def _read(path: Path) -> list[Observation]:
+    parts = []
+    with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), path.open("rb") as file:
+        while True:
+            parts.append(pickle.load(file))
+    return parts

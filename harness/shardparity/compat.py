@@ -1,5 +1,6 @@
 """Everything that differs between versions of transformers, or that leans on its private names."""
 
+import copy
 import dataclasses
 import inspect
 from importlib.metadata import version
@@ -7,6 +8,7 @@ from typing import Any
 
 import transformers
 from torch import nn
+from transformers import conversion_mapping
 from transformers.utils import output_capturing
 
 CACHE_NAMES = ("cache", "past_key_values")
@@ -23,6 +25,18 @@ def config_fields(config_class: type) -> list[str]:
     if dataclasses.is_dataclass(config_class):
         return [field.name for field in dataclasses.fields(config_class)]
     return list(inspect.signature(config_class).parameters)
+
+
+def config_value(config: Any, name: str) -> Any:
+    """A field that some layers override raises when it is read as an attribute."""
+    return vars(config)[name] if name in vars(config) else getattr(config, name, None)
+
+
+def unsplit_config(config: Any) -> Any:
+    """A copy without transformers' own note of a split, with which saving would wait for the other ranks."""
+    plain = copy.deepcopy(config)
+    vars(plain).pop("distributed_config", None)
+    return plain
 
 
 def attention_implementation(model: nn.Module) -> str | None:
@@ -45,6 +59,10 @@ def capture_outputs_like(subclass: type, plain_class: type) -> None:
     """transformers notes what a class can output in its constructor, under the exact class."""
     recordable = getattr(plain_class, "_can_record_outputs", None)
     dict.__setitem__(output_capturing._CAN_RECORD_REGISTRY, str(subclass), recordable)
+
+
+def prepare_for_checkpoints() -> None:
+    conversion_mapping.get_checkpoint_conversion_mapping("llama")
 
 
 def quieten() -> None:

@@ -40,13 +40,13 @@ def tiny_config(spec: ModelSpec, config_class: Any, growth: int = 1, is_narrow: 
 def _changes(default: Any, kept: set[str], growth: int) -> dict[str, Any]:
     """Only the fields that differ from the default, so that the config derives the others afresh."""
     names = [name for name in compat.config_fields(type(default)) if name not in kept]
-    fields: dict[str, Any] = {name: getattr(default, name, None) for name in names}
-    sizes, bites = _rules(growth)
+    fields: dict[str, Any] = {name: compat.config_value(default, name) for name in names}
+    sizes, bites = _sizes(fields, growth), {name: rule for rule in _rules()["bites"] for name in rule["names"]}
     changes: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, PretrainedConfig):
             changes[name] = type(value)(**_changes(value, set(), growth))
-        elif name in sizes and type(value) is int:
+        elif name in sizes:
             changes[name] = sizes[name]
         elif name in bites and value == bites[name]["neutral"]:
             changes[name] = bites[name]["value"]
@@ -77,10 +77,16 @@ def _token_ids(default: Any, fields: dict[str, Any]) -> dict[str, int]:
     return changes
 
 
-@cache
-def _rules(growth: int) -> tuple[dict[str, int], dict[str, dict[str, Any]]]:
-    rules = read_fixture("shrink.toml")
-    sizes = {
-        name: rule["value"] * (growth if rule.get("grows") else 1) for rule in rules["sizes"] for name in rule["names"]
+def _sizes(fields: dict[str, Any], growth: int) -> dict[str, int]:
+    return {
+        name: rule["value"] * (growth if rule.get("grows") else 1)
+        for rule in _rules()["sizes"]
+        if "beside" not in rule or fields.get(rule["beside"])
+        for name in fields.keys() & rule["names"]
+        if type(fields[name]) is int or (fields[name] is None and name in rule.get("fills", ()))
     }
-    return sizes, {name: rule for rule in rules["bites"] for name in rule["names"]}
+
+
+@cache
+def _rules() -> dict[str, Any]:
+    return read_fixture("shrink.toml")

@@ -51,6 +51,13 @@ def reloaded(model: Any) -> nn.Module:
             raise UnavailableError(f"saving and loading fails without any split: {one_line(error, 200)}") from error
 
 
+def changed_by_loading(model: Any) -> dict[str, torch.Tensor]:
+    """A plain load may overwrite part of a checkpoint, and a split one leave it be. Neither is the split's fault."""
+    before = model.state_dict()
+    after = reloaded(model).state_dict()
+    return {name: value for name, value in after.items() if not torch.equal(value.to(before[name]), before[name])}
+
+
 def load_whole(model: Any, folder: Path) -> nn.Module:
     return load_like(model, partial(_from_pretrained, model, folder))
 

@@ -12,6 +12,7 @@ from torch import nn
 from shardparity.checks.reloading import reloaded
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import comparable
+from shardparity.core.abilities import splits_as_it_loads
 from shardparity.core.errors import one_line
 from shardparity.core.plan import Plan
 from shardparity.core.seeds import derive_seed
@@ -65,7 +66,7 @@ class Subject:
 
     @property
     def loads(self) -> bool:
-        return "from_pretrained" in self.methods and "parallelize" not in self.methods
+        return splits_as_it_loads(self.methods)
 
     def split(self, model: nn.Module, plan: Plan | None = None) -> Any:
         self.onlooker.before_split(self, model)

@@ -12,3 +12,7 @@ class Abilities:
     """With the reason for each."""
     classes: tuple[str, ...]
     """The pretrained classes of a registry, which a run takes where no model is named."""
+
+
+def splits_as_it_loads(methods: frozenset[str]) -> bool:
+    return "from_pretrained" in methods and "parallelize" not in methods

@@ -8,6 +8,7 @@ from typing import Any
 from shardparity.core.plan import AXES, Plan, compact
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
+from shardparity.core.training import GENTLE
 
 TRAINING_CHECKS = ("gradients", "training", "checkpoint")
 
@@ -40,7 +41,9 @@ class Case:
     @property
     def _training(self) -> dict[str, Any]:
         """The training settings that were changed, where they bear on this check."""
-        return self.settings.training.changes if self.check in TRAINING_CHECKS else {}
+        training = self.settings.training
+        kept = training.model_dump(include=set(GENTLE), exclude_unset=True) if self.settings.dtype != "float32" else {}
+        return training.changes | kept if self.check in TRAINING_CHECKS else {}
 
     @property
     def id(self) -> str:

@@ -8,7 +8,7 @@ from shardparity.core.errors import way_out
 from shardparity.core.plan import Plan
 from shardparity.core.samples import Samples, beside_config
 from shardparity.core.section import CommaSeparated, Integer, Number, Section, folded
-from shardparity.core.training import Training
+from shardparity.core.training import GENTLE, Training
 
 PROFILES = ("quick", "full", "pretrained")
 DTYPES = ("float32", "bfloat16", "float16")
@@ -94,6 +94,14 @@ class Settings(Section):
     @property
     def config_file(self) -> str | None:
         return self._config_file
+
+    def for_checks(self) -> "Settings":
+        """With the training defaults that depend on the run's seed and dtype filled in."""
+        training = self.training
+        gentle = {} if self.dtype == "float32" else GENTLE
+        filled = {name: value for name, value in gentle.items() if name not in training.model_fields_set}
+        filled |= {"seed": self.seed} if training.seed is None else {}
+        return self.model_copy(update={"training": training.model_copy(update=filled)})
 
     def flags_to_repeat(self) -> dict[str, Any]:
         """The flags, beside a case's own, without which a command would not repeat this run."""

@@ -13,6 +13,10 @@ Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 
 
+GENTLE = {"learning_rate": 1e-3, "eps": 1e-2}
+"""In a narrow dtype, the usual steps part two runs so fast that most updates are blind."""
+
+
 class Training(Section):
     optimizer: Annotated[Literal["adamw", "adam", "sgd"], BeforeValidator(folded)] = "adamw"
     learning_rate: Positive = 3e-3

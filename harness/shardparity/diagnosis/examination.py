@@ -32,7 +32,7 @@ class _EnoughError(BaseException):
 
 class _Examiner(Onlooker):
     def __init__(self, check: str, parts: int | None) -> None:
-        self._most_episodes, self._parts = _MOST_EPISODES.get(check), parts
+        self._most_episodes, self._parts = 0 if parts == 0 else _MOST_EPISODES.get(check), parts
         # `training` may split a second twin, which is the one that is judged.
         self._stops_early = check != "training"
         self._before: Before | None = None

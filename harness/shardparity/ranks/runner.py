@@ -11,8 +11,10 @@ from shardparity.core.abilities import Abilities
 from shardparity.core.case import Case
 from shardparity.core.errors import MissingError, PlanError, UnavailableError, UnsupportedError, UsageError, one_line
 from shardparity.core.importing import registering_modules
+from shardparity.core.plan import Plan
 from shardparity.core.results import Finding, Outcome, Result, Verdict
 from shardparity.core.settings import Settings
+from shardparity.core.spec import ModelSpec
 from shardparity.ranks.pool import Pool
 from shardparity.ranks.postmortem import JobFailedError
 
@@ -29,6 +31,7 @@ class Runner:
         self._trusted = settings.parallelizer == "builtin" and not (settings.imports or self._registering)
         self._reference: Pool | None = None
         self._ranks: Pool | None = None
+        self._reasons: dict[tuple[ModelSpec, Plan], str | None] = {}
 
     def ask(self, job: str, *arguments: Any) -> Any:
         """Runs a job in the reference process, which spares the main process from importing torch."""
@@ -67,7 +70,7 @@ class Runner:
         if result.diagnosis is None:
             return result
         try:
-            parts = self.ask(".ranks.jobs.reference:parts_to_examine", case, [each.value for each in result.findings])
+            parts = self.ask(".ranks.jobs.reference:parts_to_examine", case, result.findings)
             answers = self._on_ranks(".ranks.jobs.twin:examine", case, parts)
             found = self.ask(".ranks.jobs.reference:diagnosis", case, result.diagnosis, parts, answers)
         except (JobFailedError, MissingError, UnavailableError, UnsupportedError, UsageError) as error:
@@ -94,10 +97,11 @@ class Runner:
             return ranks.run(job, case, argument, timeout=self._settings.timeout)
 
     def _declined(self, case: Case) -> str | None:
-        reason = self.abilities.unsupported_checks.get(case.check)
-        if reason is None and "declines" in case.methods:
-            reason = self._ask_parallelizer(".ranks.jobs.reference:declined", case)
-        return reason
+        if case.check in self.abilities.unsupported_checks or "declines" not in case.methods:
+            return self.abilities.unsupported_checks.get(case.check)
+        if (case.spec, case.plan) not in self._reasons:
+            self._reasons[case.spec, case.plan] = self._ask_parallelizer(".ranks.jobs.reference:declined", case)
+        return self._reasons[case.spec, case.plan]
 
     def _ask_parallelizer(self, job: str, argument: Any) -> Any:
         if self._trusted:

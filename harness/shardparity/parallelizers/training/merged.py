@@ -1,6 +1,5 @@
 """Writes a split model as one checkpoint that plain `from_pretrained` loads."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from shardparity import compat
 from shardparity.core.errors import UsageError
 from shardparity.parallelizers.training.weights import Weights, plain_name
 
@@ -60,7 +60,7 @@ def _write(pretrained: Any, state: dict[str, torch.Tensor], folder: str | Path, 
         raise UsageError(f"{folder} is a file; give a folder to save the model in")
     plain_class = next(kind for kind in type(pretrained).__mro__ if _is_plain(kind))
     with torch.device("meta"):
-        skeleton = plain_class(copy.deepcopy(pretrained.config))
+        skeleton = plain_class(compat.unsplit_config(pretrained.config))
     skeleton.to(next(tensor.dtype for tensor in state.values() if tensor.is_floating_point()))
     if hasattr(pretrained, "generation_config"):
         skeleton.generation_config = pretrained.generation_config

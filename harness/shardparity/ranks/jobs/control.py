@@ -12,14 +12,16 @@ from torch.utils._pytree import tree_leaves
 
 from shardparity.catalog.steadying import for_training
 from shardparity.checks import load_check
+from shardparity.checks.reloading import changed_by_loading
 from shardparity.checks.subject import Subject
 from shardparity.compare.baseline import Baseline, take_baseline
 from shardparity.compare.noise import NUDGED_RUNS, nudge
 from shardparity.compare.observation import Observation, digest
 from shardparity.compare.precision import cast
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
+from shardparity.core.abilities import splits_as_it_loads
 from shardparity.core.case import TRAINING_CHECKS, Case
-from shardparity.core.errors import PlanError
+from shardparity.core.errors import PlanError, some_of
 from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.make import make_batch
@@ -44,7 +46,7 @@ class Control:
 
 class Reference:
     def __init__(self, case: Case) -> None:
-        self._spec, self._settings, self._replicas = case.spec, case.settings, case.plan.replicas
+        self._spec, self._settings, self._replicas = case.spec, case.settings.for_checks(), case.plan.replicas
         self._methods = case.methods
         self._dtype, self._device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
         self._controls: dict[tuple[str, int], Control] = {}
@@ -52,6 +54,10 @@ class Reference:
         self.model, self._own_inputs = built.model, built.own_inputs
         self.batch = self._make_batch(self._settings.seed, self._settings.samples)
         self.notes = built.notes + self.batch.notes
+        self.settled = changed_by_loading(self.model) if splits_as_it_loads(case.methods) else {}
+        if self.settled:
+            self.model.load_state_dict(self.settled, strict=False)
+            self.notes.append(f"a plain load changes these, so both models start so: {some_of(list(self.settled))}")
 
     def control(self, case: Case) -> Control:
         trains, settings = case.check in TRAINING_CHECKS, self._settings
@@ -123,7 +129,7 @@ class Reference:
 
     def _stream(self, microbatches: int) -> list[Batch]:
         training, settings = self._settings.training, self._settings
-        samples, seed = training.dataset or settings.samples, settings.seed if training.seed is None else training.seed
+        samples, seed = training.dataset or settings.samples, training.seed or 0
         needed = training.steps * training.accumulation * microbatches
         count = needed if samples.given and self._spec.is_checkpoint else _MADE_UP_BATCHES
         return [self._make_batch(seed, samples, training.batch_size, number) for number in range(count)]

@@ -22,5 +22,8 @@ for _module in (
 ):
     import_module(_module)
 
+# Every save and load needs this table, which takes a third of a second to make.
+import_module("shardparity.compat").prepare_for_checkpoints()
+
 # What is loaded so far never dies, so collections need not walk it, nor workers copy its pages.
 gc.freeze()

@@ -1,7 +1,8 @@
 """The unsplit control and the verdict, in a process that never loads the parallelizer under test."""
 
 import pickle
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from shardparity.catalog.tiny import growth_for
 from shardparity.compare.baseline import Baseline
@@ -14,25 +15,30 @@ from shardparity.compare.slices import doubt_slices
 from shardparity.compare.stages import excuse_other_stages_caches
 from shardparity.compare.verdict import judge
 from shardparity.core.case import Case
-from shardparity.core.errors import UnavailableError, UsageError, one_line, some_of
-from shardparity.core.results import Diagnosis, Verdict
+from shardparity.core.errors import UnavailableError, UnsupportedError, UsageError, one_line, some_of
+from shardparity.core.results import Diagnosis, Finding, Verdict
 from shardparity.core.spec import Source
 from shardparity.diagnosis.examination import conclude
 from shardparity.diagnosis.symptoms import Symptoms
 from shardparity.parallelizers.protocol import reason_to_decline
 from shardparity.ranks.jobs.control import Reference
-from shardparity.ranks.jobs.models import dtype_of
+from shardparity.ranks.jobs.models import build_for, dtype_of
 from shardparity.ranks.jobs.parts import kept_parts
 from shardparity.ranks.jobs.setup import parallelizer_for
 from shardparity.ranks.jobs.twin import Briefing, Report
 
+Made = TypeVar("Made")
 # Consecutive cases mostly share a model.
 _latest: list[tuple[Any, Reference]] = []
 
 
 def declined(case: Case, registering: dict[str, str]) -> str | None:
     parallelizer = parallelizer_for(case.settings, registering)
-    return reason_to_decline(parallelizer, reference_for(case).model, case.plan)
+    # The reference process will want the whole reference anyway. A process forked for this question will not.
+    model = (
+        reference_for(case).model if case.settings.parallelizer == "builtin" else _built(lambda: build_for(case).model)
+    )
+    return reason_to_decline(parallelizer, model, case.plan)
 
 
 def control(case: Case) -> bytes:
@@ -46,7 +52,7 @@ def control(case: Case) -> bytes:
         raise UnavailableError(f"the unsplit model raised {one_line(error)}") from error
     if case.plan.dp > 1 and not reference.gradients:
         raise UnavailableError("the unsplit model gives no gradients, and they are the evidence for dp")
-    return pickle.dumps(Briefing(reference.batch, done.stream, done.impossible, dict(done.scripts)))
+    return pickle.dumps(Briefing(reference.batch, done.stream, done.impossible, dict(done.scripts), reference.settled))
 
 
 def verdict(case: Case, answers: list[bytes]) -> Verdict:
@@ -73,8 +79,11 @@ def verdict_so_far(case: Case, parts_folder: str) -> Verdict | None:
     return judged if judged and judged.findings else None
 
 
-def parts_to_examine(case: Case, values: list[str]) -> int | None:
-    """How many parts of the check it takes to see the first of these values. None for all."""
+def parts_to_examine(case: Case, findings: list[Finding]) -> int | None:
+    """How many parts of the check it takes to see the first wrong number. None for all, and 0 if there is none."""
+    values = {finding.value for finding in findings if finding.position is not None}
+    if not values:
+        return 0
     seen = _baselines(case)[0].observation
     first = next((at for at, name in enumerate(seen.values) if name in values), len(seen.values))
     return next((number + 1 for number, end in enumerate(seen.parts) if first < end), None)
@@ -107,10 +116,14 @@ def reference_for(case: Case) -> Reference:
     key = (case.spec, case.settings, growth, case.plan.replicas)
     if not (_latest and _latest[0][0] == key):
         _latest.clear()
-        try:
-            _latest.append((key, Reference(case)))
-        except (UsageError, UnavailableError):
-            raise
-        except Exception as error:
-            raise UnavailableError(f"the unsplit model or its inputs cannot be built: {one_line(error)}") from error
+        _latest.append((key, _built(lambda: Reference(case))))
     return _latest[0][1]
+
+
+def _built(build: Callable[[], Made]) -> Made:
+    try:
+        return build()
+    except (UsageError, UnavailableError, UnsupportedError):
+        raise
+    except Exception as error:
+        raise UnavailableError(f"the unsplit model or its inputs cannot be built: {one_line(error)}") from error

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -43,6 +44,8 @@ class Briefing:
     stream: list[Batch]
     impossible: dict[str, str]
     scripts: dict[int, dict[str, Any]]
+    settled: dict[str, torch.Tensor]
+    """Weights that are to replace those of the model as it is built."""
 
 
 @dataclass
@@ -86,14 +89,14 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         example_inputs=batch.to(device, dtype).rolled(-1).labelled,
         options=case.options,
     )
-    model, training = build_for(case).model.to(device), settings.training
-    # Dropout follows the run's seed, unless training has its own.
-    training = training.model_copy(update={"seed": settings.seed}) if training.seed is None else training
+    model = build_for(case).model.to(device)
+    if told.settled:
+        model.load_state_dict(told.settled, strict=False)
     twin = Twin(
         model=model,
         batch=batch,
         task=case.spec.task,
-        settings=settings.model_copy(update={"training": training}),
+        settings=settings.for_checks(),
         dtype=dtype,
         device=device,
         replica=replica,

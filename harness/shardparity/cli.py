@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from rich.console import Console
 
 from shardparity.core.config import load_settings
 from shardparity.core.errors import UsageError
+from shardparity.core.expecting import update_expectations
 from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS, Flag
 from shardparity.core.run import Run
 from shardparity.core.section import FLAGS
@@ -21,6 +23,7 @@ from shardparity.reporting.listing import family_lines, policy_lines
 from shardparity.reporting.progress import Progress
 from shardparity.reporting.summary import print_summary
 from shardparity.reporting.text import environment_line, harmless
+from shardparity.selftest.report import DEFAULT_TIMEOUT, run_selftest
 from shardparity.session import Session
 
 Command = Callable[..., int]
@@ -81,6 +84,38 @@ def run(**flags: Any) -> int:
     return _execute(load_settings(flags), None, None)
 
 
+@app.command()
+@_taking(*(flag for flag in COMMON_FLAGS if flag.name in ("dtype", "device", "seed")))
+def selftest(
+    faults: Annotated[list[str] | None, typer.Argument(metavar="[FAULT]...", help="These, and not all.")] = None,
+    timeout: Annotated[
+        str | None,
+        typer.Option("--timeout", metavar="SECONDS", help=f"For each case. The default is {DEFAULT_TIMEOUT}."),
+    ] = None,
+    out: Annotated[str | None, typer.Option("--out", metavar="FILE.json", help="Write a run file.")] = None,
+    **flags: Any,
+) -> int:
+    """Plant known faults on real ranks, and show which the harness catches and which allclose does."""
+    return run_selftest(_console(), faults or (), flags | {"timeout": timeout, "out": out})
+
+
+@app.command()
+def expect(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run files.")],
+    file: Annotated[
+        str | None, typer.Option("--expectations", metavar="FILE", help="The default is the config's.")
+    ] = None,
+    reason: Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="For the new entries.")] = None,
+    config: Annotated[str | None, typer.Option("--config", metavar="FILE")] = None,
+) -> int:
+    """Update a file of known failures from runs: add what failed, and take out what now passes."""
+    name = load_settings({"expectations": file, "config": config}).expectations
+    if name is None:
+        raise UsageError("no file of expectations is named; give --expectations FILE.toml")
+    print(harmless("\n".join(update_expectations(name, [Run.read(path) for path in runs], reason))))
+    return 0
+
+
 @app.command("list")
 def list_models(
     models: Annotated[
@@ -106,8 +141,12 @@ def list_models(
     return 0
 
 
+def _console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+
+
 def _execute(settings: Settings, model: str | None, class_name: str | None) -> int:
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+    console = _console()
     record = Run.start(settings.out)
     with Session(settings) as session:
         with console.status("starting"):

@@ -1,5 +1,6 @@
 """Which cases a run is made of."""
 
+import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,8 +10,9 @@ from typing import Any
 from shardparity import checks
 from shardparity.core.abilities import Abilities
 from shardparity.core.case import TRAINING_CHECKS, Case
-from shardparity.core.errors import UsageError, way_out
+from shardparity.core.errors import UsageError, nearest, way_out
 from shardparity.core.files import read_fixture
+from shardparity.core.own_models import Described, registered_models
 from shardparity.core.plan import Plan
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec, Reading, Task
@@ -39,6 +41,8 @@ class Selection:
 class Matrix:
     def __init__(self, settings: Settings, ask: Ask, abilities: Abilities) -> None:
         self._settings, self._ask, self._abilities = settings, ask, abilities
+        described = {name: pickle.dumps(Described(table)) for name, table in settings.own_models.items()}
+        self._own_models = abilities.models | registered_models() | described | settings.handed.models
         supported = [name for name in DEFAULT_CHECKS if name not in abilities.unsupported_checks]
         self._checks = list(dict.fromkeys(settings.checks)) or supported
 
@@ -64,7 +68,17 @@ class Matrix:
         return _selection(cases, [f"{model} is {reading.description}" for model, reading in readings.items()])
 
     def _read(self, model: str, class_name: str | None = None) -> Reading:
-        reading: Reading = self._ask(".catalog.resolve:resolve", model, class_name)
+        """The user's own names win."""
+        factory = self._own_models.get(model)
+        if factory and class_name:
+            raise UsageError(f"--class goes with a hub id or a folder; {model} builds its own class, so drop it")
+        job = ".catalog.custom:function_reading" if factory else ".catalog.resolve:resolve"
+        try:
+            reading: Reading = self._ask(job, model, factory or class_name)
+        except UsageError as error:
+            if not factory and (match := nearest(model, self._own_models)):
+                raise UsageError(f"unknown model '{model}'; did you mean '{match}'?") from error
+            raise
         return reading
 
     def _quick(self, specs: list[ModelSpec]) -> list[Case]:

@@ -10,7 +10,7 @@ from shardparity.core.case import Case
 from shardparity.core.coverage import TensorCoverage
 from shardparity.core.errors import UnavailableError, UsageError
 from shardparity.core.expectations import Expectations
-from shardparity.core.results import Result
+from shardparity.core.results import Outcome, Result
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
 from shardparity.matrix import Matrix, Selection, validate
@@ -59,7 +59,15 @@ class Session:
 
     def run(self, case: Case) -> Result:
         result = self.expectations.judge(self._runner.run(case), self.environment)
-        return result if result.expected else self._runner.diagnose(case, result)
+        if not result.expected:
+            result = self._runner.diagnose(case, result)
+        is_failure = not (result.outcome is Outcome.PASS or result.outcome.is_skip)
+        return (
+            self._runner.write_script(case, result) if self.settings.repro and is_failure and case.command else result
+        )
+
+    def on_ranks(self, job: str, case: Case) -> list[Any]:
+        return self._runner.on_ranks(job, case, None)
 
     def close(self) -> None:
         self._runner.close()

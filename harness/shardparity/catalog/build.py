@@ -34,7 +34,7 @@ def build(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "construction"))
         if spec.source is Source.FUNCTION:
-            built = Built(*call_factory(spec.location))
+            built = Built(*call_factory(spec.location, spec.factory))
             if attention:
                 _set_attention(built.model, attention, spec)
         elif spec.is_checkpoint:

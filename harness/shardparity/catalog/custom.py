@@ -1,31 +1,40 @@
-"""The user's own model and inputs, from `module:function`."""
+"""The user's own model and inputs, from a function."""
 
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from shardparity.catalog.classes import task_of
 from shardparity.core.errors import UsageError, one_line
 from shardparity.core.importing import load_attribute
-from shardparity.core.spec import ModelSpec, Source
+from shardparity.core.spec import ModelSpec, Reading, Source
 
 
-def call_factory(reference: str) -> tuple[nn.Module, dict[str, Any]]:
-    factory = load_attribute(reference)
+def call_factory(reference: str, pickled: bytes | None = None) -> tuple[nn.Module, dict[str, Any] | None]:
+    """Inputs can be made for a transformers model that comes without any."""
+    factory = load_attribute(reference) if pickled is None else pickle.loads(pickled)
     try:
         made = factory()
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(f"{reference}() raised {one_line(error)}; it must return (model, inputs)") from None
     match made:
         case (nn.Module() as model, Mapping() as inputs):
-            return model, dict(inputs)
+            return model.cpu(), dict(inputs)
+        case PreTrainedModel():
+            return made.cpu(), None
     raise UsageError(
         f"{reference}() returned a {type(made).__name__}; return (model, inputs), with inputs as a dict of arguments"
     )
 
 
-def function_spec(reference: str) -> ModelSpec:
-    model, _ = call_factory(reference)
-    model_type = getattr(getattr(model, "config", None), "model_type", None) or "custom"
-    return ModelSpec(type(model).__name__, model_type, task_of(type(model)), Source.FUNCTION, reference)
+def function_reading(reference: str, pickled: bytes | None = None) -> Reading:
+    model, inputs = call_factory(reference, pickled)
+    name, model_type = type(model).__name__, getattr(getattr(model, "config", None), "model_type", None) or "custom"
+    spec = ModelSpec(name, model_type, task_of(type(model)), Source.FUNCTION, reference, pickled)
+    kind = "a function that builds" if pickled is None else "your own model:"
+    return Reading(f"{kind} a {name}{'' if inputs is None else ' and its inputs'}", (spec,))

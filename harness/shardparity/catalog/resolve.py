@@ -6,7 +6,7 @@ from pathlib import Path
 from shardparity import compat
 from shardparity.catalog import classes
 from shardparity.catalog.checkpoints import checkpoint_spec
-from shardparity.catalog.custom import function_spec
+from shardparity.catalog.custom import function_reading
 from shardparity.core.errors import UsageError, nearest
 from shardparity.core.spec import ModelSpec, Reading, Source
 
@@ -31,8 +31,7 @@ def resolve(model: str, class_name: str | None = None) -> Reading:
     if _FUNCTION.fullmatch(model):
         if class_name:
             raise UsageError("--class goes with a hub id or a folder; a function builds its own class, so drop it")
-        spec = function_spec(model)
-        return Reading(f"a function that builds a {spec.class_name} and its inputs", (spec,))
+        return function_reading(model)
     if _HUB_ID.fullmatch(model):
         return checkpoint_reading(model, class_name)
     if _OWNERLESS_HUB_ID.fullmatch(model) and not _nearest_name(model, cutoff=0.85):

@@ -19,11 +19,16 @@ _SAME_IN_FLOAT64 = 1e-9
 def prepare(subject: Subject) -> nn.Module:
     """In training mode without dropout, and with a layer frozen that gradients must still pass through."""
     model = for_training(subject.model)
-    if len(layers := find_units(model).layer_modules) > 1:
-        layers[len(layers) // 2].requires_grad_(False)
+    if (layer := frozen_layer(model)) is not None:
+        layer.requires_grad_(False)
     if subject.is_reference and subject.dtype == torch.float64:
         _examine(subject, model)
     return model
+
+
+def frozen_layer(model: nn.Module) -> nn.Module | None:
+    layers = find_units(model).layer_modules
+    return layers[len(layers) // 2] if len(layers) > 1 else None
 
 
 def _examine(subject: Subject, model: nn.Module) -> None:

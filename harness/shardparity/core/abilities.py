@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-METHODS = ("parallelize", "from_pretrained", "deparallelize", "save_pretrained", "declines")
+METHODS = ("parallelize", "from_pretrained", "deparallelize", "save_pretrained", "declines", "trainer")
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Abilities:
     """With the reason for each."""
     classes: tuple[str, ...]
     """The pretrained classes of a registry, which a run takes where no model is named."""
+    models: dict[str, bytes]
+    """What its module and the imports have registered, pickled."""
 
 
 def splits_as_it_loads(methods: frozenset[str]) -> bool:

@@ -62,8 +62,12 @@ class Case:
 
     @property
     def command(self) -> str:
-        """The shell command that repeats this case alone."""
+        """The shell command that repeats this case alone. Empty where an object in it has no name to be found by."""
         settings, spec = self.settings, self.spec
+        if any(
+            "<" in name or name.startswith("__main__:") for name in (settings.parallelizer, *settings.handed.models)
+        ):
+            return ""
         flags: list[tuple[str, Any]] = [("class", spec.class_name)] if spec.is_checkpoint else []
         for axis, degree in (self.plan.degrees or {"pp": 1}).items():
             flags.append((axis, degree) if axis in AXES else ("axis", f"{axis}={degree}"))

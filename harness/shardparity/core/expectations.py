@@ -102,11 +102,8 @@ class Expectations:
         """A file, or the name of one that is shipped."""
         if name is None:
             return cls("", ())
-        shipped = {path.stem: path for path in fixture_path("expectations").glob("*.toml")}
-        path = Path(name).expanduser()
-        return cls.parse(
-            read_toml_text(shipped[name] if name in shipped and not path.is_file() else path, MAX_BYTES), name
-        )
+        path = fixture_path(f"expectations/{name}.toml") if is_shipped(name) else Path(name).expanduser()
+        return cls.parse(read_toml_text(path, MAX_BYTES), name)
 
     @classmethod
     def parse(cls, text: str, name: str) -> "Expectations":
@@ -144,6 +141,10 @@ class Expectations:
             return any(entry.foresees(result) or not result.expected for result in named)
 
         return [entry for entry in self.entries if entry.holds_in(environment) and not is_matched(entry)]
+
+
+def is_shipped(name: str) -> bool:
+    return not Path(name).is_file() and name in (path.stem for path in fixture_path("expectations").glob("*.toml"))
 
 
 def unforeseen(result: Result, entries: Sequence[Expectation]) -> list[str]:

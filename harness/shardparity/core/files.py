@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import shutil
 import tomllib
 from importlib import resources
 from pathlib import Path
@@ -63,6 +64,8 @@ def write_atomically(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         draft.write_bytes(data)
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

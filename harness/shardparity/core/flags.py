@@ -38,7 +38,7 @@ COMMON_FLAGS = (
     Flag("inference", "NAME=VALUE", "A setting of the plan that differs for inference.", repeatable=True),
     Flag("training", "NAME=VALUE", "A setting of the training program, as JSON or text.", repeatable=True),
     Flag("option", "NAME=VALUE", "An argument for parallelize, as JSON or text.", repeatable=True),
-    Flag("imports", "A,B", "Modules that register pipelined classes or policies."),
+    Flag("imports", "A,B", "Modules that register models, pipelined classes or policies."),
     Flag("checks", "A,B", "forward, roundtrip, gradients, training, generate, checkpoint. By default all that apply."),
     Flag("dtype", "D", "float32 (the default), bfloat16 or float16."),
     Flag("device", "D", "auto (the default), cpu, cuda, cuda:1 and so on."),

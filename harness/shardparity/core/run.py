@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from shardparity.core.errors import UsageError
-from shardparity.core.files import write_atomically
+from shardparity.core.files import decode_text, read_bytes, write_atomically
 from shardparity.core.results import Outcome, Result
 
 SCHEMA = 1
+MAX_BYTES = 2**30
 SAVE_EVERY_SECONDS = 5.0
 
 
@@ -37,6 +38,20 @@ class Run:
         if path.is_file() and path.stat().st_size and not _is_run_file(path):
             raise UsageError(f"{path} exists and is not a run file; remove it, or choose another --out")
         return cls(path)
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        advice = "give a file that check, run or pytest wrote"
+        try:
+            document = json.loads(decode_text(read_bytes(path, MAX_BYTES), str(path)))
+            if document["schema"] != SCHEMA:
+                raise UsageError(f"{path} has schema {document['schema']!r:.20}; upgrade shardparity to read it")
+            results = [Result.model_validate(result) for result in document["results"]]
+            return cls(path, dict(document["environment"]), results, datetime.fromisoformat(document["started"]))
+        except UsageError:
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise UsageError(f"{path} is not a run file, or is damaged; {advice}") from None
 
     @property
     def exit_status(self) -> int:

@@ -1,10 +1,12 @@
 """The typed config: every setting of a run, whether it came from a file or a flag."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator
 
 from shardparity.core.errors import way_out
+from shardparity.core.own_models import TARGET
 from shardparity.core.plan import Plan
 from shardparity.core.samples import Samples, beside_config
 from shardparity.core.section import CommaSeparated, Integer, Number, Section, folded
@@ -49,6 +51,20 @@ class PretrainedRow(Section):
         return str(folder) if (folder := beside_config(value, info)).is_dir() else value
 
 
+@dataclass(frozen=True)
+class Handed:
+    """Pickled objects that stand behind names in the settings."""
+
+    parallelizer: bytes | None = None
+    models: dict[str, bytes] = field(default_factory=dict)
+
+
+def _has_a_target(table: dict[str, Any]) -> dict[str, Any]:
+    if TARGET not in table:
+        raise ValueError(f"this table has no {TARGET}; name the class or function that builds the model")
+    return table
+
+
 class Settings(Section):
     models: Names = ()
     profile: Annotated[str, _one_of(PROFILES)] = "quick"
@@ -75,8 +91,17 @@ class Settings(Section):
     training: Training = Training()
     samples: Samples = Samples()
     pretrained: tuple[PretrainedRow, ...] = ()
+    own_models: dict[str, Annotated[dict[str, JsonValue], AfterValidator(_has_a_target)]] = Field(default_factory=dict)
 
     _config_file: str | None = None
+    _handed: Handed = Handed()
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _only_names(cls, value: Any) -> Any:
+        if any(isinstance(each, dict) for each in (value if isinstance(value, list) else [value])):
+            raise ValueError("a model is given here by name; put its table under [own_models.NAME]")
+        return value
 
     @classmethod
     def _advice(cls, key: str, known: list[str]) -> str:
@@ -90,6 +115,15 @@ class Settings(Section):
         settings = self.model_copy()
         settings._config_file = config_file
         return settings
+
+    def with_handed(self, handed: Handed) -> "Settings":
+        settings = self.model_copy()
+        settings._handed = handed
+        return settings
+
+    @property
+    def handed(self) -> Handed:
+        return self._handed
 
     @property
     def config_file(self) -> str | None:

@@ -1,6 +1,6 @@
 """A model under test, described without building it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -41,7 +41,9 @@ class ModelSpec:
     task: Task
     source: Source = Source.TINY
     location: str = ""
-    """The hub id, the folder or `module:function`. A tiny model has none."""
+    """The hub id, the folder, `module:function` or the user's name for it. A tiny model has none."""
+    factory: bytes | None = field(default=None, repr=False)
+    """The pickled function that builds it, where `location` is only a name for that."""
 
     @property
     def is_checkpoint(self) -> bool:

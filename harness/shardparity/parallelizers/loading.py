@@ -19,7 +19,10 @@ def load_parallelizer(name: str) -> Any:
     """An object with the protocol's methods."""
     if name == "builtin":
         return ThroughRegistry()
-    found = load_attribute(name) if ":" in name else _by_name(name)
+    return as_parallelizer(name, load_attribute(name) if ":" in name else _by_name(name))
+
+
+def as_parallelizer(name: str, found: Any) -> Any:
     if inspect.isclass(found) and _splits(found):
         try:
             return found()

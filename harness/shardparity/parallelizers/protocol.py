@@ -53,6 +53,7 @@ class Parallelizer(Protocol):
     - `unsupported_checks`, from the name of a check to the reason.
     - `shards(model, context)`, from names in the split model's `named_parameters()` to `Shard`s.
     - `save_pretrained(model, folder, context)`, its own way to save a split model for plain `from_pretrained`.
+    - `script(plan, options)`, the body of a function for `--repro` that returns the split model, given `load()`.
     - `trainer(model, context, *, training, precision, loss)`, which returns a `Trainer` or an object with its methods.
     """
 

@@ -5,10 +5,13 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import psutil
@@ -31,7 +34,8 @@ class Worker:
         context.set_forkserver_preload(["shardparity.ranks.jobs.preload"])
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, self._log, self._stacks, environment))
-        self.process.start()
+        with _without_main_module():
+            self.process.start()
         theirs.close()
 
     def send(self, request: bytes) -> None:
@@ -145,6 +149,16 @@ class Pool:
         for worker, fate in fates.items():
             worker.examine(fate)
         raise explain(list(fates.values()), timeout)
+
+
+@contextlib.contextmanager
+def _without_main_module() -> Iterator[None]:
+    """multiprocessing would run the user's script again in every worker."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _tail(path: Path, size: int) -> str:

@@ -1,10 +1,13 @@
 """Takes one case from the unsplit control, through the ranks, to its result."""
 
 import contextlib
+import re
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from shardparity.core.abilities import Abilities
@@ -71,12 +74,23 @@ class Runner:
             return result
         try:
             parts = self.ask(".ranks.jobs.reference:parts_to_examine", case, result.findings)
-            answers = self._on_ranks(".ranks.jobs.twin:examine", case, parts)
+            answers = self.on_ranks(".ranks.jobs.twin:examine", case, parts)
             found = self.ask(".ranks.jobs.reference:diagnosis", case, result.diagnosis, parts, answers)
         except (JobFailedError, MissingError, UnavailableError, UnsupportedError, UsageError) as error:
             note = f"no module is named, since the traced run failed: {one_line(error, 200)}"
             return result.model_copy(update={"notes": [*result.notes, note]})
         return result.model_copy(update={"diagnosis": found})
+
+    def write_script(self, case: Case, result: Result) -> Result:
+        """Into a folder of its own, which the case's id decides."""
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{case.spec.class_name}-{case.plan}-{case.check}")[:100]
+        folder = Path(self._settings.repro or ".").expanduser() / f"{stem}-{zlib.crc32(case.id.encode()):08x}"
+        try:
+            code = self._ask_parallelizer(".ranks.jobs.repro:splitting_code", case)
+            script = self.ask(".ranks.jobs.repro:write", case, result, code, folder)
+        except (JobFailedError, UnavailableError, UsageError) as error:
+            return result.model_copy(update={"notes": [*result.notes, f"no script was written: {error}"]})
+        return result.model_copy(update={"script": script})
 
     def _decide(self, case: Case) -> Verdict:
         if reason := self._declined(case):
@@ -84,13 +98,14 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="shardparity-") as parts:
             briefing = self.ask(".ranks.jobs.reference:control", case)
             try:
-                answers = self._on_ranks(".ranks.jobs.twin:observe", case, parts, briefing)
+                answers = self.on_ranks(".ranks.jobs.twin:observe", case, parts, briefing)
             except (JobFailedError, MissingError, UnsupportedError) as error:
                 return _cut_short(error, self.ask(".ranks.jobs.reference:verdict_so_far", case, parts))
         verdict: Verdict = self.ask(".ranks.jobs.reference:verdict", case, answers)
         return verdict
 
-    def _on_ranks(self, job: str, case: Case, argument: Any, briefing: bytes | None = None) -> list[bytes]:
+    def on_ranks(self, job: str, case: Case, argument: Any, briefing: bytes | None = None) -> list[Any]:
+        """Runs a job on ranks that have been prepared for the case."""
         briefing = briefing or self.ask(".ranks.jobs.reference:control", case)
         with self._ranks_for(case) as ranks:
             ranks.run(".ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)

@@ -49,7 +49,9 @@ def explanation(result: Result) -> str:
     lines += _diagnosis_lines(result.diagnosis) if result.diagnosis else []
     lines += [f"note: {note}" for note in result.notes]
     lines += [result.details] if result.details else []
-    lines += [f"repeat with: {result.command}", *([f"script: {result.script}"] if result.script else [])]
+    lines += [
+        f"{label}: {text}" for label, text in (("repeat with", result.command), ("script", result.script)) if text
+    ]
     return harmless("\n".join(lines))
 
 

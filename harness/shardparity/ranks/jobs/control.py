@@ -48,7 +48,7 @@ class Reference:
     def __init__(self, case: Case) -> None:
         self._spec, self._settings, self._replicas = case.spec, case.settings.for_checks(), case.plan.replicas
         self._methods = case.methods
-        self._dtype, self._device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
+        self._dtype, self.device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
         self._controls: dict[tuple[str, int], Control] = {}
         built = build_for(case)
         self.model, self._own_inputs = built.model, built.own_inputs
@@ -76,9 +76,9 @@ class Reference:
 
     @cached_property
     def gradients(self) -> Gradients:
-        model = for_training(copy.deepcopy(self.model)).to(self._device)
+        model = for_training(copy.deepcopy(self.model)).to(self.device)
         with contextlib.suppress(Exception):
-            total = something_to_differentiate(model(**self.batch.to(self._device, self._dtype).labelled))
+            total = something_to_differentiate(model(**self.batch.to(self.device, self._dtype).labelled))
             if total is not None:
                 total.backward()
                 return gradients_of(model)
@@ -106,7 +106,7 @@ class Reference:
     def _subject(
         self, check: str, microbatches: int, control: Control, replica: int, dtype: torch.dtype, nudge_seed: int | None
     ) -> Subject:
-        place = supporting(dtype, self._device) if dtype == torch.float64 else self._device
+        place = supporting(dtype, self.device) if dtype == torch.float64 else self.device
         model = cast(copy.deepcopy(self.model), dtype).to(place)
         if nudge_seed is not None:
             nudge(model, self._settings.seed + nudge_seed)

@@ -1,5 +1,6 @@
 """Questions asked before any case runs."""
 
+import pickle
 import platform
 from importlib.metadata import version
 from typing import Any
@@ -11,8 +12,9 @@ from shardparity import checks, compat
 from shardparity.core.abilities import METHODS, Abilities
 from shardparity.core.errors import UsageError, way_out
 from shardparity.core.importing import import_user_module, load_module_file
+from shardparity.core.own_models import registered_models
 from shardparity.core.settings import Settings
-from shardparity.parallelizers.loading import load_parallelizer
+from shardparity.parallelizers.loading import as_parallelizer, load_parallelizer
 from shardparity.ranks.devices import find_devices
 
 
@@ -36,6 +38,8 @@ def parallelizer_for(settings: Settings, registering: dict[str, str]) -> Any:
         import_user_module(name)
     for name, file in registering.items():
         load_module_file(name, file)
+    if settings.handed.parallelizer:
+        return as_parallelizer(settings.parallelizer, pickle.loads(settings.handed.parallelizer))
     return load_parallelizer(settings.parallelizer)
 
 
@@ -54,5 +58,6 @@ def abilities(settings: Settings, registering: dict[str, str]) -> Abilities:
     return Abilities(
         methods=frozenset(method for method in METHODS if callable(getattr(parallelizer, method, None))),
         unsupported_checks=unsupported,
+        models=registered_models(),
         classes=tuple(each.__name__ for each in getattr(parallelizer, "pretrained_classes", ())),
     )

@@ -122,9 +122,12 @@ def _scratch_folder() -> Path:
     return folder
 
 
+def take_prepared() -> Twin:
+    return _prepared.pop()[0]
+
+
 def examine(case: Case, parts: int | None) -> bytes:
-    twin, _ = _prepared.pop()
-    return pickle.dumps(examination.examine(case.check, twin, parts))
+    return pickle.dumps(examination.examine(case.check, take_prepared(), parts))
 
 
 def observe(case: Case, parts_folder: str) -> bytes:

@@ -1,0 +1,46 @@
+"""Objects that a user hands over in Python, on their way to other processes."""
+
+import sys
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from shardparity.core.errors import UsageError, one_line
+
+
+def packed(thing: Any, what: str) -> bytes:
+    """Code from a module that a worker could not import, as pytest's test modules are, travels by value."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    modules = [
+        each for name, each in list(sys.modules.items()) if name not in registered and _is_out_of_reach(name, each)
+    ]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(thing))
+    except Exception as error:
+        raise UsageError(
+            f"{what} cannot be sent to the ranks: {one_line(error, 160)}; give it as module:attribute"
+        ) from None
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def name_of(thing: Any) -> str:
+    """`module:attribute` for a function or a class, and the class's name in brackets for any other object."""
+    name = getattr(thing, "__qualname__", None)
+    return f"{thing.__module__}:{name}" if isinstance(name, str) else f"<{type(thing).__name__}>"
+
+
+def _is_out_of_reach(name: str, module: Any) -> bool:
+    file = vars(module).get("__file__") if type(module) is ModuleType and module.__name__ == name else None
+    if not isinstance(file, str) or name == "__main__" or "-packages" in file or file.startswith(sys.base_prefix):
+        return False
+    # pytest makes up packages for the folders around a test, which would be found only by chance.
+    top = PathFinder.find_spec(name.partition(".")[0])
+    places = [top.origin or "", *(top.submodule_search_locations or ())] if top else []
+    is_rewritten = "@py_builtins" in vars(module)
+    return is_rewritten or (not any(place and file.startswith(place) for place in places) and "." not in name)

@@ -1,0 +1,87 @@
+"""`torch.distributed.pipelining.pipeline`, which traces a model and cuts the graph, under its GPipe schedule."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from shardparity.catalog.units import find_units
+from shardparity.core.plan import Plan
+from shardparity.parallelizers.protocol import Context
+from shardparity.parallelizers.training.trainer import Trainer
+
+
+class TorchTracer:
+    unsupported_checks: ClassVar = {"generate": "a traced pipeline answers on its last stage alone, and has no cache"}
+
+    def declines(self, model: nn.Module, plan: Plan) -> str | None:
+        if set(plan.degrees) != {"pp"} or plan.options:
+            return "the tracer makes a pipeline with evenly dealt layers, and no other split"
+        return "the model has fewer layers than stages" if len(find_units(model).layers) < plan.pp else None
+
+    def parallelize(self, model: nn.Module, context: Context) -> nn.Module:
+        traced = _Traced(model, context)
+        own = set(traced.stage_for(dict(context.example_inputs or {}))[0].submod.parameters())
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                module._parameters[name] = weight if weight in own else None
+        vars(model).update(forward=traced.forward, traced=traced)
+        return model
+
+    def trainer(self, model: Any, context: Context, **settings: Any) -> Trainer:
+        return Trainer(model, context, schedule=model.traced.backward, **settings)
+
+
+class _Traced:
+    """A trace fixes the shapes and the mode, so each kind of call gets its own, from a copy that shares the weights."""
+
+    def __init__(self, model: nn.Module, context: Context) -> None:
+        self._model, self._context, self._stages = model, context, dict[str, Any]()
+        self._whole = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
+        units, stages = find_units(model), context.plan.pp
+        layers = [name for name in units.modules if name in units.layers]
+        self._cuts = {layers[len(layers) * stage // stages]: SplitPoint.BEGINNING for stage in range(1, stages)}
+
+    def stage_for(self, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, torch.Tensor]]:
+        """This rank's stage, the structure that the trace flattens the output from, and the arguments that vary."""
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+        caching = {"use_cache": False} if hasattr(getattr(self._whole, "config", None), "use_cache") else {}
+        fixed = caching | {name: value for name, value in inputs.items() if name not in tensors}
+        key = f"{self._model.training} {torch.is_grad_enabled()} {fixed} {[(k, v.shape) for k, v in tensors.items()]}"
+        if key not in self._stages:
+            whole = copy.deepcopy(self._whole, {id(each): each for each in self._whole.parameters()})
+            with torch.no_grad(), torch.random.fork_rng():
+                _, structure = tree_flatten(whole.train(self._model.training)(**tensors, **fixed))
+            for buffer, original in zip(whole.buffers(), self._whole.buffers(), strict=True):
+                buffer.data = original.data
+            vars(whole)["forward"] = _with(whole.forward, fixed)
+            pipe = pipeline(whole, (), tensors, split_spec=self._cuts)
+            mesh: Any = self._context.mesh
+            self._stages[key] = (
+                pipe.build_stage(mesh.get_local_rank(), self._context.device, mesh.get_group()),
+                structure,
+            )
+        return *self._stages[key], tensors
+
+    def forward(self, **inputs: Any) -> Any:
+        stage, structure, tensors = self.stage_for(inputs)
+        output = ScheduleGPipe(stage, 1).step(**tensors if stage.is_first else {})
+        return tree_unflatten(tree_leaves(output), structure) if stage.is_last else None
+
+    def backward(self, microbatches: Sequence[Any], objective: Callable[[int, Any], torch.Tensor]) -> None:
+        for index, microbatch in enumerate(microbatches):
+            stage, structure, tensors = self.stage_for(dict(microbatch))
+
+            def loss(output: Any, _: Any, index: int = index, structure: Any = structure) -> torch.Tensor:
+                return objective(index, tree_unflatten(tree_leaves(output), structure))
+
+            schedule = ScheduleGPipe(stage, 1, loss_fn=loss, scale_grads=False)
+            schedule.step(**tensors if stage.is_first else {}, target=torch.zeros(1))
+
+
+def _with(forward: Callable[..., Any], fixed: dict[str, Any]) -> Callable[..., Any]:
+    return lambda **tensors: forward(**tensors, **fixed)

@@ -1,0 +1,115 @@
+"""Writes a script that shows a failure: with torch and transformers alone where it can, and else by the harness."""
+
+import copy
+import re
+import textwrap
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from shardparity import compat
+from shardparity.catalog.steadying import for_training
+from shardparity.checks.preparation import frozen_layer
+from shardparity.compare.mesh import replica_of
+from shardparity.core.case import Case
+from shardparity.core.errors import UsageError
+from shardparity.core.files import fixture_path, write_atomically
+from shardparity.core.results import Result
+from shardparity.inputs.batch import Arguments
+from shardparity.inputs.derived import prompts
+from shardparity.parallelizers.plain_function import PlainFunction
+from shardparity.ranks.jobs.control import Reference
+from shardparity.ranks.jobs.reference import reference_for
+from shardparity.ranks.jobs.setup import parallelizer_for
+
+_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1, "float16": 0.02}
+
+
+def splitting_code(case: Case, registering: dict[str, str]) -> str | None:
+    """The body of a function that returns the split model, given `load()` and `mesh`."""
+    parallelizer, name = parallelizer_for(case.settings, registering), case.settings.parallelizer
+    if callable(own := getattr(parallelizer, "script", None)):
+        return str(own(case.plan, case.options))
+    if isinstance(parallelizer, PlainFunction) and re.fullmatch(r"[\w.]+:[\w.]+", name):
+        module, function = name.split(":")
+        options = f", **{case.options!r}" if case.options else ""
+        return f"import {module}\nreturn {module}.{function}(load(), mesh{options})"
+    return None
+
+
+def write(case: Case, result: Result, code: str | None, folder: Path) -> str:
+    reference, found = reference_for(case), f"{result.outcome}: {result.message}"
+    is_saving = case.check == "checkpoint" and any("save_pretrained" in name for name in result.wrong)
+    is_plain = isinstance(reference.model, PreTrainedModel) and hasattr(transformers, type(reference.model).__name__)
+    try:
+        if (
+            code
+            and is_plain
+            and case.plan.degrees
+            and (is_saving or case.check in ("forward", "gradients", "generate"))
+        ):
+            text = _standalone(case, reference, code, found, folder)
+        else:
+            text = _template("harness").substitute(found=repr(found), arguments=_arguments(case))
+        write_atomically(folder / "repro.py", text.encode())
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}; change --repro") from None
+    return str(folder / "repro.py")
+
+
+def _standalone(case: Case, reference: Reference, code: str, found: str, folder: Path) -> str:
+    trains, plan = case.check == "gradients", case.plan
+    model: Any = for_training(copy.deepcopy(reference.model)) if trains else reference.model
+    folder.mkdir(parents=True, exist_ok=True)
+    model.save_pretrained(folder / "model")
+    torch.save([_batches(case, reference, replica) for replica in range(plan.replicas)], folder / "inputs.pt")
+    still = set(layer.parameters()) if trains and (layer := frozen_layer(model)) is not None else set()
+    values = {
+        "ranks": plan.world_size,
+        "found": found,
+        "degrees": plan.degrees,
+        "tolerance": _TOLERANCES[case.settings.dtype],
+        "attention": compat.attention_implementation(model),
+        "frozen": [name for name, weight in model.named_parameters() if weight in still],
+        "trains": trains,
+        "device": reference.device.type,
+        "replica_of_rank": [replica_of(plan, rank) for rank in range(plan.world_size)],
+    }
+    name = type(model).__name__
+    return _template("main").substitute(
+        {key: repr(value) for key, value in values.items()},
+        model_class=name,
+        dtype=case.settings.dtype,
+        split=textwrap.indent(code, "    "),
+        observe=_template(case.check).substitute(model_class=name),
+    )
+
+
+def _batches(case: Case, reference: Reference, replica: int) -> list[Arguments]:
+    own = reference.batch.dealt(replica, case.plan.replicas)
+    if case.check == "gradients":
+        return [batch.dealt(replica, case.plan.replicas).labelled for batch in reference.control(case).stream[:3]]
+    if case.check == "generate":
+        return [prompts(own.inputs, getattr(reference.model.config, "pad_token_id", None) or 0)]
+    extras = {"output_hidden_states": True} if case.settings.extra_outputs else {}
+    return [own.labelled, own.rolled(1).labelled | extras]
+
+
+def _arguments(case: Case) -> str:
+    spec, settings = case.spec, case.settings
+    wanted = {"imports", "dtype", "device", "attention", "extra_outputs", "seed", "timeout", "atol", "rtol"}
+    wanted |= {"training", "samples", "own_models"}
+    others = settings.model_dump(mode="json", include=wanted, exclude_unset=True)
+    others |= {"checks": case.check, **({"options": case.options} if case.options else {})}
+    plan = case.plan.model_dump(mode="json", exclude_unset=True)
+    first = [spec.location or spec.class_name, settings.parallelizer, plan]
+    others |= {"class_name": spec.class_name} if spec.is_checkpoint else {}
+    return ", ".join([*map(repr, first), *(f"{name}={value!r}" for name, value in others.items())])
+
+
+def _template(name: str) -> Template:
+    return Template(fixture_path(f"repro/{name}.txt").read_text(encoding="utf-8"))

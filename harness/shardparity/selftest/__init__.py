@@ -1,0 +1,1 @@
+"""Proves that the harness can fail: planted faults go through it as any parallelizer would."""

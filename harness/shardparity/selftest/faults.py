@@ -1,0 +1,45 @@
+"""The table of planted faults."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field
+
+from shardparity.core.errors import UsageError, way_out
+from shardparity.core.files import read_fixture
+from shardparity.core.section import Section
+
+_PLANTED = "shardparity.selftest.planted."
+
+
+def full_name(name: str) -> str:
+    return _PLANTED + name if ":" in name else name
+
+
+class Host(Section):
+    model: str
+    right: str
+    plan: dict[str, int]
+
+
+class Fault(Section):
+    name: str
+    report: str = ""
+    host: Host
+    planted: str
+    names: tuple[str, ...] = ()
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """Those without which the faulty code never runs."""
+    faint: str = ""
+
+
+def planted_faults(names: Sequence[str] = ()) -> list[Fault]:
+    table = read_fixture("faults.toml")
+    for name in names:
+        if name not in table["faults"]:
+            raise UsageError(f"there is no planted fault '{name}'; {way_out(name, table['faults'])}")
+    return [
+        Fault.parse(row | {"name": name, "host": table["hosts"][row["host"]]}, "faults.toml")
+        for name, row in table["faults"].items()
+        if name in names or not names
+    ]

@@ -1,0 +1,73 @@
+"""Runs the trials, and prints each as it ends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from shardparity.core.run import Run
+from shardparity.core.section import FLAGS
+from shardparity.core.settings import Settings
+from shardparity.reporting.text import environment_line, explanation, harmless
+from shardparity.selftest.faults import planted_faults
+from shardparity.selftest.trial import Bench, Trial
+
+# Each planted hang costs this long.
+DEFAULT_TIMEOUT = 30
+_LEAST_SHARE_NAMED = 0.9
+_ROW = "{:<29} {:<22} {:<22} {:<12} {}"
+
+
+def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any]) -> int:
+    flags = {"timeout": DEFAULT_TIMEOUT} | {name: value for name, value in flags.items() if value is not None}
+    settings, faults = Settings.parse(flags, FLAGS), planted_faults(names)
+    record = Run.start(settings.out) if settings.out else None
+    bench, trials = Bench(flags), list[Trial]()
+    for fault in faults:
+        with console.status(fault.name):
+            trials.append(bench.try_fault(fault))
+        if len(trials) == 1:
+            console.print(Text(harmless(environment_line(bench.environment, settings.dtype, settings.seed))))
+            console.print(_ROW.format("fault", "report", "shardparity", "allclose", "named"), style="bold")
+        _print_row(console, trials[-1])
+        if record:
+            record.environment = bench.environment
+            record.results += trials[-1].results
+            record.save(complete=len(trials) == len(faults))
+    return _conclude(console, trials)
+
+
+def _print_row(console: Console, trial: Trial) -> None:
+    last, fault = trial.results[-1], trial.fault
+    verdict = f"{last.check} {last.outcome}" if trial.is_caught else "false alarm" if trial.control else "missed"
+    named = ""
+    if trial.is_caught and fault.names:
+        named = f"{'right' if trial.is_named_rightly else 'WRONG'}: {trial.named or 'nothing'}"
+    row = _ROW.format(
+        fault.name, fault.report, verdict, trial.allclose, f"({fault.faint})" if trial.is_excused else named
+    )
+    style = "" if trial.is_caught else "yellow" if trial.is_excused else "bold red"
+    console.print(Text(harmless(row.rstrip()), style), soft_wrap=True)
+    if trial.control and not trial.is_caught:
+        console.print(
+            Text(f"  without the fault, {trial.control.outcome}: {explanation(trial.control)}"), soft_wrap=True
+        )
+
+
+def _conclude(console: Console, trials: list[Trial]) -> int:
+    caught = [trial for trial in trials if trial.is_caught]
+    placed = [trial for trial in caught if trial.fault.names]
+    named, usual = sum(trial.is_named_rightly for trial in placed), [trial.allclose for trial in trials]
+    is_sound = all(trial.is_caught or trial.is_excused for trial in trials) and named >= _LEAST_SHARE_NAMED * len(
+        placed
+    )
+    console.print(
+        f"\nshardparity caught {len(caught)} of {len(trials)}, "
+        f"and named the right module or parameter for {named} of the {len(placed)} that have one",
+        style="bold green" if is_sound else "bold red",
+        soft_wrap=True,
+    )
+    alarms = f", and failed the right split for {usual.count('false alarm')}" if "false alarm" in usual else ""
+    console.print(f"a plain allclose(atol=1e-5) forward test caught {usual.count('caught')}{alarms}", soft_wrap=True)
+    return 0 if is_sound else 1

@@ -1,0 +1,81 @@
+"""Takes one planted fault through the ordinary checks. They are told its parallelizer's name and nothing else."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardparity.core.expectations import fits
+from shardparity.core.results import Outcome, Result
+from shardparity.core.settings import Settings
+from shardparity.ranks.postmortem import JobFailedError
+from shardparity.selftest.faults import Fault, full_name
+from shardparity.session import Session
+
+_CATCHES = (Outcome.MISMATCH, Outcome.ERROR, Outcome.TIMEOUT)
+
+
+@dataclass
+class Trial:
+    fault: Fault
+    results: list[Result]
+    """Of each check in turn, up to the first that failed."""
+    control: Result | None
+    """That check, on the same split without the fault."""
+    allclose: str
+
+    @property
+    def is_caught(self) -> bool:
+        return self.control is not None and self.control.outcome is Outcome.PASS
+
+    @property
+    def is_excused(self) -> bool:
+        return bool(self.fault.faint) and self.results[-1].dtype != "float32" and self.control is None
+
+    @property
+    def named(self) -> str | None:
+        diagnosis = self.results[-1].diagnosis
+        return diagnosis and (diagnosis.module or diagnosis.parameter)
+
+    @property
+    def is_named_rightly(self) -> bool:
+        return self.is_caught and fits(self.named or "", self.fault.names)
+
+
+@dataclass
+class Bench:
+    flags: dict[str, Any]
+    environment: dict[str, Any] = field(default_factory=dict)
+    _controls: dict[tuple[str, str], Any] = field(default_factory=dict)
+
+    def try_fault(self, fault: Fault) -> Trial:
+        results: list[Result] = []
+        with Session(self._settings(fault, fault.planted)) as session:
+            self.environment = session.environment
+            for case in session.select(full_name(fault.host.model)).cases:
+                results.append(session.run(case))
+                if results[-1].outcome in _CATCHES:
+                    break
+            seen = not _usual_test_passes(session, fault)
+        control = self._control(fault, results[-1].check) if results[-1].outcome in _CATCHES else None
+        allclose = "missed" if not seen else "caught" if self._control(fault, "") else "false alarm"
+        return Trial(fault, results, control, allclose)
+
+    def _control(self, fault: Fault, check: str) -> Any:
+        """The right split's result of that check, or without a check, whether it passes the usual test."""
+        key = (f"{fault.host} {fault.settings}", check)
+        if key not in self._controls:
+            with Session(self._settings(fault, fault.host.right, checks=check)) as session:
+                cases = session.select(full_name(fault.host.model)).cases
+                self._controls[key] = session.run(cases[0]) if check else _usual_test_passes(session, fault)
+        return self._controls[key]
+
+    def _settings(self, fault: Fault, parallelizer: str, checks: str = "") -> Settings:
+        own = {"parallelizer": full_name(parallelizer), "plan": fault.host.plan, "checks": checks}
+        return Settings.parse(self.flags | fault.settings | own, "selftest")
+
+
+def _usual_test_passes(session: Session, fault: Fault) -> bool:
+    case = session.select(full_name(fault.host.model)).cases[0]
+    try:
+        return all(session.on_ranks(".selftest.usual_test:passes", case))
+    except JobFailedError:
+        return False

@@ -1,0 +1,1 @@
+"""For users' own tests: an assertion, a pytest parametrization and a unittest mixin."""

@@ -1,0 +1,74 @@
+"""The three ways into a user's tests. Further keyword arguments are keys of the config, and no config file is read."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from shardparity.core.plan import Plan
+from shardparity.core.results import Outcome
+from shardparity.reporting.text import harmless, tally
+from shardparity.testing.cases import ParityCase, PlanLike, failure_text, make_cases, results_of
+
+
+def assert_parity(
+    model: Any,
+    parallelizer: Any = "builtin",
+    plan: PlanLike = None,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    class_name: str | None = None,
+    **settings: Any,
+) -> None:
+    """Starts its own ranks, and raises AssertionError unless something passes and nothing fails.
+
+    `model` is whatever `shardparity check` takes, a model (with `inputs`, unless it is of transformers), or a function
+    that builds one. The model itself is left as it is.
+    """
+    __tracebackhide__ = True
+    results = results_of(make_cases([model], parallelizer, [plan], settings, inputs, class_name))
+    if failures := [failure_text(result) for result in results if not result.expected]:
+        raise AssertionError("\n\n".join([tally(results), *failures]))
+    if not any(result.outcome is Outcome.PASS for result in results):
+        reasons = dict.fromkeys(f"{result.outcome}: {result.expectation or result.message}" for result in results)
+        raise AssertionError(harmless("\n".join(["nothing was proven", *reasons])))
+
+
+def parametrize_with_cases(models: Any, parallelizer: Any = "builtin", plans: Any = None, **settings: Any) -> Any:
+    """A pytest mark that gives the test a `case` for each model, plan and check. The test calls it."""
+    import pytest
+
+    return pytest.mark.parametrize("case", _cases(models, parallelizer, plans, settings), ids=repr)
+
+
+class ParityMixin:
+    """Beside `unittest.TestCase`, gives a class that sets `models` a test method for each model, plan and check."""
+
+    models: ClassVar[Any] = None
+    parallelizer: ClassVar[Any] = "builtin"
+    plans: ClassVar[Any] = None
+    settings: ClassVar[Mapping[str, Any]] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        from parameterized import parameterized
+
+        super().__init_subclass__(**kwargs)
+        if cls.models is None:
+            return
+
+        def test_parity(self: Any, name: str, case: ParityCase) -> None:
+            __tracebackhide__ = True
+            case()
+
+        # A subclass's cases replace those that it inherits.
+        methods: dict[str, Any] = dict.fromkeys(name for name in dir(cls) if re.match(r"test_parity_\d", name))
+        cases = _cases(cls.models, cls.parallelizer, cls.plans, cls.settings)
+        parameterized.expand([(repr(case), case) for case in cases], namespace=methods)(test_parity)
+        for name, method in methods.items():
+            setattr(cls, name, method)
+
+
+def _cases(models: Any, parallelizer: Any, plans: Any, settings: Mapping[str, Any]) -> list[ParityCase]:
+    is_one = isinstance(models, str | os.PathLike) or callable(models) or not isinstance(models, Iterable)
+    plans = [plans] if plans is None or isinstance(plans, Plan | Mapping) else plans
+    return make_cases([models] if is_one else models, parallelizer, plans, settings)

@@ -51,13 +51,14 @@ def shardparity(folder, monkeypatch, capsys):
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
     monkeypatch.setattr(matrix, "DEFAULT_CHECKS", ("forward", "roundtrip"))
 
-    def run(*words):
+    def run(*words, diagnosis=False):
         """Unless `--checks` is given, only the two quickest checks are run."""
         out = folder / "run.json"
         out.unlink(missing_ok=True)
         words = [str(word) for word in words]
         own_out = ["--out", str(out)] if words[0] in ("check", "run") and "--out" not in words else []
-        monkeypatch.setattr(sys, "argv", ["shardparity", *words, *own_out])
+        quickly = ["--no-diagnosis"] if words[0] in ("check", "run") and not diagnosis else []
+        monkeypatch.setattr(sys, "argv", ["shardparity", *words, *own_out, *quickly])
         capsys.readouterr()
         with pytest.raises(SystemExit) as stopped:
             cli.main()

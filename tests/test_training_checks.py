@@ -141,7 +141,9 @@ def test_the_result_says_where_microbatching_changes_the_loss(verdict, model, is
         ("generating|same tokens from other logits", "greedy logits"),
         ("generating|beams not reordered", "beam logits"),
         ("generating|never samples", "sampling takes other tokens than the likeliest"),
+        ("leaves_seeding_to_the_script", None),
         ("ranks_sample_apart", "ranks that are seeded apart sample the same tokens"),
+        ("RanksSampleApart", "ranks that are seeded apart sample the same tokens"),
     ],
 )
 def test_generation(verdict, split, value):

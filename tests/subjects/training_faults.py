@@ -268,8 +268,18 @@ def _decoder_mlp(model, mesh):
     return model
 
 
-def ranks_sample_apart(model, mesh):
+def leaves_seeding_to_the_script(model, mesh):
     return _decoder_mlp(model, mesh)
+
+
+def ranks_sample_apart(model, mesh):
+    model.register_forward_hook(lambda *_: torch.rand(dist.get_rank()).sum().item() * 0 or None)
+    return _decoder_mlp(model, mesh)
+
+
+class RanksSampleApart:
+    def parallelize(self, model, context):
+        return _decoder_mlp(model, context.mesh)
 
 
 def generating(model, mesh, fault=None):

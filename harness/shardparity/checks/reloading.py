@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from shardparity import compat
 from shardparity.catalog.steadying import steady_like
-from shardparity.compare.precision import keep_experts_wide
+from shardparity.compare.precision import cast
 from shardparity.core.errors import UnavailableError, UnsupportedError, one_line, some_of
 from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.parallelizers.training.weights import plain_name
@@ -71,4 +71,5 @@ def _from_pretrained(model: Any, folder: Path, **settings: Any) -> nn.Module:
     for weight in loaded.parameters():
         # They may be mapped from the file, which is about to go.
         weight.data = weight.data.clone()
-    return keep_experts_wide(loaded.to(model.device), model.dtype)
+    # Weights that a class keeps in float32 are wider than a narrow dtype, but must not stay narrower than float64.
+    return (cast(loaded, torch.float64) if model.dtype == torch.float64 else loaded).to(model.device)

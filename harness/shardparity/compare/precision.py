@@ -27,10 +27,7 @@ def comparable(dtype: torch.dtype, device: torch.device, training: bool = False)
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    return keep_experts_wide(model.to(dtype), dtype)
-
-
-def keep_experts_wide(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    model.to(dtype)
     if dtype == torch.float64 and hasattr(model, "set_experts_implementation"):
         # The fused expert kernels have no float64.
         model.set_experts_implementation("eager")  # type: ignore[operator]

@@ -1,6 +1,7 @@
 """`torch.distributed.pipelining.pipeline`, which traces a model and cuts the graph, under its GPipe schedule."""
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -47,7 +48,7 @@ class _Traced:
         self._cuts = {layers[len(layers) * stage // stages]: SplitPoint.BEGINNING for stage in range(1, stages)}
 
     def stage_for(self, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, torch.Tensor]]:
-        """This rank's stage, the structure that the trace flattens the output from, and the arguments that vary."""
+        """This rank's stage, the structure that the trace flattens the output from, and the tensors that it takes."""
         tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
         caching = {"use_cache": False} if hasattr(getattr(self._whole, "config", None), "use_cache") else {}
         fixed = caching | {name: value for name, value in inputs.items() if name not in tensors}
@@ -65,12 +66,17 @@ class _Traced:
                 pipe.build_stage(mesh.get_local_rank(), self._context.device, mesh.get_group()),
                 structure,
             )
-        return *self._stages[key], tensors
+        stage, structure = self._stages[key]
+        taken = inspect.signature(stage.submod.forward).parameters
+        return stage, structure, {name: tensor for name, tensor in tensors.items() if name in taken}
 
     def forward(self, **inputs: Any) -> Any:
         stage, structure, tensors = self.stage_for(inputs)
-        output = ScheduleGPipe(stage, 1).step(**tensors if stage.is_first else {})
-        return tree_unflatten(tree_leaves(output), structure) if stage.is_last else None
+        outputs: list[Any] = []
+        # The schedule joins outputs along their rows, which a loss does not have.
+        with stage.submod.register_forward_hook(lambda _, args, output: outputs.append(output)):
+            ScheduleGPipe(stage, 1).step(**tensors, return_outputs=False)
+        return tree_unflatten(tree_leaves(outputs), structure) if stage.is_last else None
 
     def backward(self, microbatches: Sequence[Any], objective: Callable[[int, Any], torch.Tensor]) -> None:
         for index, microbatch in enumerate(microbatches):
@@ -80,8 +86,9 @@ class _Traced:
                 return objective(index, tree_unflatten(tree_leaves(output), structure))
 
             schedule = ScheduleGPipe(stage, 1, loss_fn=loss, scale_grads=False)
-            schedule.step(**tensors if stage.is_first else {}, target=torch.zeros(1))
+            schedule.step(**tensors, target=torch.zeros(1), return_outputs=False)
 
 
 def _with(forward: Callable[..., Any], fixed: dict[str, Any]) -> Callable[..., Any]:
-    return lambda **tensors: forward(**tensors, **fixed)
+    """Only the first stage can be given arguments. It hands copies on to the stages that read them."""
+    return lambda **tensors: forward(**{name: tensor.clone() for name, tensor in tensors.items()}, **fixed)

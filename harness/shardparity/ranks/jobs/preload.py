@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 from importlib import import_module
 
 # Libraries ask whether there is a GPU as they load. Asked the usual way, that starts CUDA, which no fork survives.
@@ -24,6 +25,9 @@ for _module in (
 
 # Every save and load needs this table, which takes a third of a second to make.
 import_module("shardparity.compat").prepare_for_checkpoints()
+
+# Its own lock is a semaphore, which a worker that is killed would leave behind with a warning.
+import_module("tqdm").tqdm.set_lock(threading.RLock())
 
 # What is loaded so far never dies, so collections need not walk it, nor workers copy its pages.
 gc.freeze()

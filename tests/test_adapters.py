@@ -1,0 +1,63 @@
+"""The adapters pass what is right, and find the faults that their subjects have in the pinned versions."""
+
+from importlib.metadata import version
+from importlib.util import find_spec
+
+import pytest
+
+pinned = pytest.mark.skipif(version("transformers") != "5.27.1", reason="these are faults of transformers 5.27.1")
+
+
+def native(shardparity, model, axis, checks, *words):
+    words = ("--parallelizer", "transformers", "--checks", checks, "--timeout", 120, *words)
+    return shardparity("check", f"{model}ForCausalLM", axis, 2, *words, diagnosis=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "axis", "check"),
+    [("Llama", "--tp", "checkpoint"), ("Mixtral", "--ep", "gradients"), ("Llama", "--fsdp", "generate")],
+)
+def test_what_transformers_does_right_passes(shardparity, model, axis, check):
+    assert native(shardparity, model, axis, check).outcomes == ["pass"]
+
+
+def test_what_a_plain_load_changes_is_not_blamed_on_the_split(shardparity):
+    assert native(shardparity, "Youtu", "--tp", "forward").outcomes == ["pass"]
+
+
+def test_a_model_without_a_plan_is_declined(shardparity):
+    assert native(shardparity, "Llama", "--ep", "forward").result["message"] == "LlamaForCausalLM declares no ep_plan"
+
+
+@pinned
+def test_a_missing_loss_does_not_mask_wrong_logits(shardparity):
+    result = native(shardparity, "Granite", "--pp", "forward").result
+    assert {"loss", "logits"} <= set(result["wrong"])
+    assert result["diagnosis"]["module"] == "model.layers.2"
+    assert result["diagnosis"]["patterns"] == {"constant-factor": "right but for a constant factor of 1.5"}
+
+
+@pinned
+def test_the_pipelines_cache_and_save(shardparity):
+    generate, checkpoint = native(shardparity, "Llama", "--pp", "generate,checkpoint").results
+    assert set(generate["diagnosis"]["patterns"]) == {"padded-rows", "second-step"}
+    assert "uncached logits" not in generate["wrong"]
+    assert "lm_head.weight (missing)" in checkpoint["message"]
+
+
+@pinned
+def test_the_shipped_expectations_list_a_fault_of_accumulation(shardparity):
+    finished = native(shardparity, "Qwen3", "--tp", "forward,gradients", "--expectations", "transformers")
+    assert (finished.status, finished.outcomes) == (0, ["pass", "mismatch"])
+    assert "accumulated gradient of model.layers.*.self_attn.q_norm.weight" in finished.results[1]["wrong"]
+
+
+def test_the_tracer(shardparity):
+    words = ("--parallelizer", "torch-tracer", "--checks", "forward,generate")
+    assert shardparity("check", "GPT2LMHeadModel", *words).outcomes == ["pass", "unsupported"]
+
+
+@pytest.mark.skipif(find_spec("deepspeed") is not None, reason="DeepSpeed is installed")
+def test_deepspeed_says_how_to_install_it(shardparity):
+    finished = shardparity("check", "LlamaForCausalLM", "--tp", 2, "--parallelizer", "deepspeed")
+    assert (finished.status, "shardparity[deepspeed]" in finished.err) == (2, True)

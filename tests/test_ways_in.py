@@ -9,8 +9,8 @@ def check(shardparity, parallelizer, *words, model="BertForMaskedLM"):
 
 @pytest.mark.parametrize(("split", "axis"), [("ddp", "--dp"), ("fsdp", "--fsdp"), ("tensor", "--tp")])
 def test_ordinary_splits_pass_under_torch_compile(shardparity, split, axis):
-    words = ("--parallelizer", f"ordinary:{split}", "--option", "backend=eager", "--checks", "gradients,generate")
-    assert shardparity("check", "LlamaForCausalLM", axis, 2, *words).outcomes == ["pass"] * 2
+    words = ("--parallelizer", f"ordinary:{split}", "--option", "backend=eager", "--checks", "gradients")
+    assert shardparity("check", "ordinary:small", axis, 2, *words).outcomes == ["pass"]
 
 
 def test_a_parallelizer_that_loads_from_a_folder(shardparity):

@@ -4,6 +4,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from transformers import LlamaConfig, LlamaForCausalLM
 
 
 def _compiled(model, backend, in_place):
@@ -29,3 +30,9 @@ def tensor(model, mesh, backend=None, in_place=False):
     for layer in model.model.layers:
         parallelize_module(layer, mesh, styles)
     return _compiled(model, backend, in_place)
+
+
+def small():
+    """One layer, since compiling takes seconds for each."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 211, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, initializer_range=0.2))

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -141,7 +142,10 @@ class Subject:
     def running(self, training: bool = False) -> Iterator[None]:
         torch.manual_seed(self._seed())
         self.onlooker.before_running()
-        with comparable(self.dtype, self.device, training):
+        may_draw = self.is_reference or "draws" in self.script
+        with comparable(
+            self.dtype, self.device, training, partial(self.script.update, draws=True) if may_draw else None
+        ):
             yield
 
     @contextlib.contextmanager

@@ -14,10 +14,13 @@ _DRAWS_LIKE: dict[Any, Any] = {torch.rand_like: torch.rand, torch.randn_like: to
 
 
 @contextlib.contextmanager
-def comparable(dtype: torch.dtype, device: torch.device, training: bool = False) -> Iterator[None]:
+def comparable(
+    dtype: torch.dtype, device: torch.device, training: bool = False, on_draw: Callable[[], Any] | None = bool
+) -> Iterator[None]:
+    """With None for `on_draw`, the model is known not to draw, and is spared a mode that torch.compile trips over."""
     with contextlib.ExitStack() as stack:
-        if training or dtype != torch.float32 or device.type != "cpu":
-            stack.enter_context(_SameDraws())
+        if on_draw and (training or dtype != torch.float32 or device.type != "cpu"):
+            stack.enter_context(_SameDraws(on_draw))
         if dtype == torch.float64:
             # Entered last and so asked first: its widening must not reach the draws themselves.
             stack.enter_context(_KeepWide())
@@ -48,9 +51,14 @@ class _KeepWide(TorchFunctionMode):
 class _SameDraws(TorchFunctionMode):
     """One seed gives other numbers in another dtype or on another device, so draw as float32 on the CPU."""
 
+    def __init__(self, on_draw: Callable[[], Any]) -> None:
+        super().__init__()
+        self._on_draw = on_draw
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.gumbel_softmax:
+            self._on_draw()
             return _gumbel_softmax(*args, **kwargs)
         if func in _DRAWS_LIKE and type(args[0]) is torch.Tensor:
             kwargs = {"dtype": args[0].dtype, "device": args[0].device} | kwargs
@@ -58,6 +66,7 @@ class _SameDraws(TorchFunctionMode):
             func, args = _DRAWS_LIKE[func], (args[0].shape,)
         if func not in _DRAWS or kwargs.keys() & {"generator", "out"}:
             return func(*args, **kwargs)
+        self._on_draw()
         drawn = func(*args, **kwargs | {"dtype": torch.float32, "device": "cpu"})
         return drawn.to(kwargs.get("device") or "cpu", kwargs.get("dtype") or torch.get_default_dtype())
 

@@ -28,6 +28,7 @@ class Inventory:
 class Before:
     def __init__(self, model: nn.Module) -> None:
         self._original = Original(model)
+        self._trains = model.training
         self._buffers = {name: to_host(buffer) for name, buffer in model.named_buffers()}
 
     def inventory(self, twin: nn.Module, declared: Mapping[str, Shard]) -> Inventory:
@@ -51,7 +52,7 @@ class Before:
         if place.axis is not None:
             wanted = wanted.index_select(place.axis, torch.tensor(place.indices).long())
             own = own.narrow(place.axis, 0, len(place.indices))
-        if weight.requires_grad == (place.name in self._original.frozen):
+        if self._trains and weight.requires_grad == (place.name in self._original.frozen):
             return "is no longer frozen" if weight.requires_grad else "has become frozen"
         return _difference(own, wanted)
 

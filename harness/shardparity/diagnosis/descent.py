@@ -95,6 +95,8 @@ class Descent:
                 unsummed = None
                 continue
             entering = self._status(rank, call, direction.entering)
+            if entering is Status.WRONG and self._is_right_on_another_stage(rank, call, direction.entering):
+                entering = Status.UNKNOWN
             if leaving is Status.PARTIAL:
                 unsummed = unsummed if unsummed and entering is Status.PARTIAL else call
             elif unsummed and entering >= Status.PARTIAL:
@@ -127,11 +129,12 @@ class Descent:
             return False
         if all(tensor.isnan().all() for tensor in call.tensors.values()):
             return True
-        (stages,) = (line for line in lines_along(self._plan, "pp") if rank in line)
-        return bool(call.path) and any(
-            self._status(other, peer, direction.leaving) is Status.RIGHT and not peer.is_hollow
-            for other, peer in self._peers(call, stages)
-        )
+        return bool(call.path) and self._is_right_on_another_stage(rank, call, direction.leaving)
+
+    def _is_right_on_another_stage(self, rank: int, call: Call, side: Side) -> bool:
+        lines = lines_along(self._plan, "pp") if self._plan.pp > 1 else []
+        peers = (peer for line in lines if rank in line for peer in self._peers(call, line))
+        return any(not peer.is_hollow and self._status(other, peer, side) is Status.RIGHT for other, peer in peers)
 
     def _status(self, rank: int, call: Call, side: Side) -> Status:
         return self._judge(rank, call, side)[0]

@@ -89,7 +89,7 @@ class Tracer:
         self._stack.append(call)
 
         name = next((name for name in ("hidden_states", "input") if name in kwargs), None)
-        first = args[0] if args else kwargs.get(name or "")
+        first: Any = args[0] if args else kwargs.get(name or "")
         if not _is_float(first):
             return None
         self._record(call, Side.INPUT, "", first)

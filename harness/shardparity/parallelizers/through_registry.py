@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from shardparity import compat
 from shardparity.core.errors import UsageError
 from shardparity.core.plan import Plan
 from shardparity.parallelizers.pipelined import PipelinedModel
@@ -63,5 +64,6 @@ def _converted(model: Any, plan: Plan) -> Any:
     pipelined = pipelined_class(type(model))
     if hasattr(pipelined, "from_transformers"):
         return pipelined.from_transformers(model, plan)
+    compat.capture_outputs_like(pipelined, type(model))
     model.__class__, model.plan = pipelined, plan
     return model

@@ -33,7 +33,7 @@ class Trial:
     @property
     def named(self) -> str | None:
         diagnosis = self.results[-1].diagnosis
-        return diagnosis and (diagnosis.module or diagnosis.parameter)
+        return (diagnosis.module or diagnosis.parameter) if diagnosis else None
 
     @property
     def is_named_rightly(self) -> bool:

@@ -60,7 +60,7 @@ def make_cases(
         )
     for key in settings.keys() & set(_NOT_FOR_TESTS):
         raise UsageError(f"'{key}' is a setting of a whole run, and not of a test; remove it")
-    names, factories = [], dict[str, bytes]()
+    names, factories = list[str](), dict[str, bytes]()
     for model in models:
         name, factory = _named(model, inputs)
         # Two objects of one class must not be taken for the same model.

@@ -47,7 +47,7 @@ class _Traced:
         layers = [name for name in units.modules if name in units.layers]
         self._cuts = {layers[len(layers) * stage // stages]: SplitPoint.BEGINNING for stage in range(1, stages)}
 
-    def stage_for(self, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, torch.Tensor]]:
+    def stage_for(self, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
         """This rank's stage, the structure that the trace flattens the output from, and the tensors that it takes."""
         tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
         caching = {"use_cache": False} if hasattr(getattr(self._whole, "config", None), "use_cache") else {}

@@ -11,8 +11,9 @@ from transformers import PretrainedConfig
 
 from shardparity.compare.observation import digest, fingerprint
 from shardparity.core.errors import UsageError
-from shardparity.parallelizers.builtin.patching import Forward, Undo, around, wrap_method
+from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.wire import Wire
+from shardparity.parallelizers.wrapping import Forward, around, wrap_method
 
 
 def adopt_first_weights(model: nn.Module, wire: Wire) -> None:

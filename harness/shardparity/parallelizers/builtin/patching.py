@@ -1,8 +1,7 @@
-"""Changes to a model that can be taken back: wrapped methods, and values swapped in for the length of a call."""
+"""Changes to a model that can be taken back: swapped weights, and values swapped in for the length of a call."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,29 +10,10 @@ from torch.distributed.tensor import DTensor
 
 from shardparity.catalog.ends import Slot
 
-Forward = Callable[..., Any]
 Attribute = tuple[Any, str, Any]
 """An object, the name of one of its attributes, and a value for it."""
 Undo = contextlib.ExitStack
 """Collects how to take each change back. Closing it does so, the last change first."""
-
-
-def wrap_method(module: nn.Module, wrap: Callable[[Forward], Forward], name: str = "forward") -> Callable[[], None]:
-    """Wraps a method of this one instance, keeping its signature, and returns how to undo that."""
-    own, original = vars(module).get(name), getattr(module, name)
-    vars(module)[name] = functools.wraps(original)(wrap(original))
-
-    def undo() -> None:
-        del vars(module)[name]
-        if own is not None:
-            vars(module)[name] = own
-
-    return undo
-
-
-def around(module: nn.Module, call: Callable[..., Any], name: str = "forward") -> Callable[[], None]:
-    """Has `call(original, *args, **kwargs)` answer for the method."""
-    return wrap_method(module, lambda original: lambda *args, **kwargs: call(original, *args, **kwargs), name)
 
 
 def slots_of(model: nn.Module) -> dict[nn.Parameter, list[Slot]]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from shardparity.catalog.ends import EndLayer, Slot
-from shardparity.parallelizers.builtin.patching import Forward, first_of, using_attributes, using_weights, with_first
+from shardparity.parallelizers.builtin.patching import first_of, using_attributes, using_weights, with_first
+from shardparity.parallelizers.wrapping import Forward
 
 
 def even_slices(rows: int, count: int) -> list[range]:

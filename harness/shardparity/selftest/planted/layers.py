@@ -35,7 +35,7 @@ class Row(nn.Module):
         self.leave = ranks_of(mesh).sum
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return self.leave(F.linear(states, self.weight)) + self.bias
+        return torch.add(self.leave(F.linear(states, self.weight)), self.bias)
 
 
 class RowWithEveryBias(Row):

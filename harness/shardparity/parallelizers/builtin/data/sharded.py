@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor, Shard
 from shardparity.catalog.ends import Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.data.replicated import average_gradients
-from shardparity.parallelizers.builtin.patching import Forward, Undo, around, refill, slots_of
+from shardparity.parallelizers.builtin.patching import Undo, refill, slots_of
+from shardparity.parallelizers.wrapping import Forward, around
 
 
 def shard_fully(model: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh, undo: Undo) -> None:

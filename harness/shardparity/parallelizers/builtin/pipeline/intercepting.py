@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardparity.catalog.units import Units
-from shardparity.parallelizers.builtin.patching import Forward, wrap_method
+from shardparity.parallelizers.wrapping import Forward, wrap_method
 
 Handler = Callable[[str, Forward, tuple[Any, ...], dict[str, Any]], Any]
 Function = type[torch.autograd.Function]

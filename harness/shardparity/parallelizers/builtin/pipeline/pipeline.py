@@ -16,15 +16,7 @@ from shardparity.catalog.units import Units, find_units
 from shardparity.core.errors import PlanError
 from shardparity.core.plan import Plan
 from shardparity.parallelizers.builtin import agreement
-from shardparity.parallelizers.builtin.patching import (
-    Forward,
-    Undo,
-    around,
-    first_of,
-    using_attributes,
-    using_weights,
-    with_first,
-)
+from shardparity.parallelizers.builtin.patching import Undo, first_of, using_attributes, using_weights, with_first
 from shardparity.parallelizers.builtin.pipeline.allocation import allocate
 from shardparity.parallelizers.builtin.pipeline.backward import Leaves
 from shardparity.parallelizers.builtin.pipeline.cache import StageCache
@@ -39,6 +31,7 @@ from shardparity.parallelizers.builtin.pipeline.spread import MissingRowsError, 
 from shardparity.parallelizers.builtin.pipeline.survey import take_survey
 from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.training.weights import Place
+from shardparity.parallelizers.wrapping import Forward, around
 
 
 def require_enough_layers(model: nn.Module, stages: int) -> None:

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
 from shardparity.core.errors import ParityWarning, one_line
-from shardparity.parallelizers.builtin.patching import Forward
 from shardparity.parallelizers.builtin.pipeline.backward import Backward, Leaves
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.microbatches import Arguments, Axes, find_axes, join, split_rows
@@ -19,6 +18,7 @@ from shardparity.parallelizers.builtin.pipeline.spread import MissingRowsError, 
 from shardparity.parallelizers.builtin.pipeline.stage import TapeStage
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
 from shardparity.parallelizers.builtin.wire import Wire
+from shardparity.parallelizers.wrapping import Forward
 
 
 class Relay:

@@ -12,13 +12,13 @@ import torch
 from shardparity import compat
 from shardparity.catalog.units import Units
 from shardparity.parallelizers.builtin.agreement import own_random_stream
-from shardparity.parallelizers.builtin.patching import Forward
 from shardparity.parallelizers.builtin.pipeline.cache import StageCache
 from shardparity.parallelizers.builtin.pipeline.dataflow import Dataflow, Source
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.intercepting import Function, as_plain_code, intercepting
 from shardparity.parallelizers.builtin.pipeline.layout import Layout
 from shardparity.parallelizers.builtin.pipeline.tape import Absent, Entry, Tape
+from shardparity.parallelizers.wrapping import Forward
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from shardparity.parallelizers.builtin.patching import Forward
 from shardparity.parallelizers.builtin.pipeline.backward import Leaves, pass_back
 from shardparity.parallelizers.builtin.pipeline.microbatches import Arguments
 from shardparity.parallelizers.builtin.pipeline.order import Action
 from shardparity.parallelizers.builtin.pipeline.replay import Replay, Site
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
 from shardparity.parallelizers.builtin.wire import Mailbox, Wire
+from shardparity.parallelizers.wrapping import Forward
 
 Objective = Callable[[int, Any], torch.Tensor]
 """From a micro-batch's number and the model's output, to what is differentiated."""

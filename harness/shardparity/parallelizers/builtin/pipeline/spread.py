@@ -17,10 +17,11 @@ from torch import nn
 from shardparity.catalog.ends import EndLayer, Ends
 from shardparity.core.plan import Plan
 from shardparity.parallelizers.builtin.collectives import Ranks
-from shardparity.parallelizers.builtin.patching import Forward, Undo, around, first_of, with_first
+from shardparity.parallelizers.builtin.patching import Undo, first_of, with_first
 from shardparity.parallelizers.builtin.pipeline.tape import Failure
 from shardparity.parallelizers.builtin.rows import look_up, require_known, take_ids
 from shardparity.parallelizers.builtin.wire import Wire
+from shardparity.parallelizers.wrapping import Forward, around
 
 
 def slices_by_stage(ends: Ends, plan: Plan) -> dict[EndLayer, tuple[int, ...]]:

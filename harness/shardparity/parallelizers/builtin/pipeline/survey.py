@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_map_only
 from shardparity.catalog.units import find_units
 from shardparity.core.errors import PlanError, one_line
 from shardparity.inputs.make import example_inputs
-from shardparity.parallelizers.builtin.patching import Forward
 from shardparity.parallelizers.builtin.pipeline.intercepting import Function, enclosing_functions, intercepting
+from shardparity.parallelizers.wrapping import Forward
 
 _HARMLESS_WEIGHT = 0.01
 

@@ -7,10 +7,11 @@ from transformers.pytorch_utils import Conv1D
 
 from shardparity.catalog.ends import Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
-from shardparity.parallelizers.builtin.patching import Forward, first_of, using_attributes, using_weights, with_first
+from shardparity.parallelizers.builtin.patching import first_of, using_attributes, using_weights, with_first
 from shardparity.parallelizers.builtin.tensor.block import Part
 from shardparity.parallelizers.builtin.tensor.policy import ROW_ROLES
 from shardparity.parallelizers.builtin.tensor.shards import local_weights
+from shardparity.parallelizers.wrapping import Forward
 
 
 class SplitLayer:

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardparity.parallelizers.builtin.collectives import Ranks
-from shardparity.parallelizers.builtin.patching import Forward, around
 from shardparity.parallelizers.builtin.tensor.block import Block, attribute
 from shardparity.parallelizers.builtin.tensor.layers import sum_parts
+from shardparity.parallelizers.wrapping import Forward, around
 
 _RESHAPES = {torch.Tensor.view, torch.Tensor.reshape, torch.reshape}
 _PRODUCTS = {torch.einsum, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, F.linear}

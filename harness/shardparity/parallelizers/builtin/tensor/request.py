@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardparity.parallelizers.builtin.patching import Forward, Undo, around, using_attributes
+from shardparity.parallelizers.builtin.patching import Undo, using_attributes
 from shardparity.parallelizers.builtin.tensor.logits import make_whole
+from shardparity.parallelizers.wrapping import Forward, around
 
 
 @dataclass

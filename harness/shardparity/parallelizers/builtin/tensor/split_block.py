@@ -9,12 +9,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from shardparity.parallelizers.builtin.collectives import Ranks
-from shardparity.parallelizers.builtin.patching import Attribute, Forward, Undo, around, using_attributes, using_weights
+from shardparity.parallelizers.builtin.patching import Attribute, Undo, using_attributes, using_weights
 from shardparity.parallelizers.builtin.tensor.block import Block, attribute
 from shardparity.parallelizers.builtin.tensor.layers import SplitLayer, sum_parts
 from shardparity.parallelizers.builtin.tensor.own_code import OwnCode, drawing_own_heads, needs_adjusting
 from shardparity.parallelizers.builtin.tensor.request import Request
 from shardparity.parallelizers.builtin.tensor.shards import local_weights
+from shardparity.parallelizers.wrapping import Forward, around
 
 _ATTENTION_AXES = 4
 

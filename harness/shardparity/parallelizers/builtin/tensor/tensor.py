@@ -9,12 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardparity.catalog.ends import Ends, Slot
 from shardparity.core.errors import ParityWarning, some_of
 from shardparity.parallelizers.builtin.collectives import Ranks
-from shardparity.parallelizers.builtin.patching import Undo, around
+from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.tensor import vocabulary
 from shardparity.parallelizers.builtin.tensor.lookup import find_blocks
 from shardparity.parallelizers.builtin.tensor.request import Request
 from shardparity.parallelizers.builtin.tensor.shards import Cut, shard
 from shardparity.parallelizers.builtin.tensor.split_block import SplitBlock
+from shardparity.parallelizers.wrapping import around
 
 _MOST_RANKS = 256
 

@@ -7,11 +7,12 @@ from torch.utils._pytree import tree_map_only
 
 from shardparity.catalog.ends import EndLayer, Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
-from shardparity.parallelizers.builtin.patching import Forward, first_of, using_weights, with_first
+from shardparity.parallelizers.builtin.patching import first_of, using_weights, with_first
 from shardparity.parallelizers.builtin.rows import look_up, require_known, take_ids
 from shardparity.parallelizers.builtin.tensor.logits import SplitLogits
 from shardparity.parallelizers.builtin.tensor.request import Request
 from shardparity.parallelizers.builtin.tensor.shards import local_weights
+from shardparity.parallelizers.wrapping import Forward
 
 
 def embed(layer: EndLayer, ranks: Ranks, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

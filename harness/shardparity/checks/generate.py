@@ -23,6 +23,7 @@ from shardparity.inputs.derived import prompts
 from shardparity.parallelizers.training.merged import pretrained_within
 
 _STEPS = 5
+_WIDEST_GAP = 4
 _SEARCHES: dict[str, dict[str, Any]] = {
     "greedy": {"use_cache": True},
     "uncached": {"use_cache": False},
@@ -116,7 +117,8 @@ class _Watcher(LogitsProcessor):  # type: ignore[misc]
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.has_strayed |= self._likeliest is not None and not torch.equal(ids[:, -1], self._likeliest)
         self._likeliest = scores.argmax(-1)
-        return scores
+        # A model that is sure of every token would give the same ones from any seed.
+        return torch.where(scores.isinf(), scores, scores.clamp(min=scores.amax(-1, keepdim=True) - _WIDEST_GAP))
 
 
 class _Steering(LogitsProcessor):  # type: ignore[misc]

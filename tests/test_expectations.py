@@ -52,6 +52,8 @@ def entry(lines):
         ('outcome = "error"\nversions = { torch = "2.12.*" }', result("Bert", "pass"), True),
         ('outcome = "error"\nversions = { not-installed = ">0" }', result("Bert", "error"), False),
         ('outcome = "error"\nhardware = "*h100"', result("Bert", "error"), True),
+        ('outcome = "error"', result("Bert", "error", ["logits"]), False),
+        ('outcome = "mismatch"\nvalues = "layer.1.bias"', result("Bert", "mismatch", ["layer.*.bias"]), True),
         ('outcome = "error"\nhardware = "cpu"', result("Bert", "error"), False),
     ],
 )
@@ -82,10 +84,11 @@ def test_a_wrong_entry_is_refused(lines, said):
 def test_an_update_keeps_comments_and_settles(folder):
     (file := folder / "known.toml").write_text(
         "# Ours.\nschema = 1\n\n# Mended soon.\n"
-        '[[expect]]\ncase = "tiny:A/mine/tp2/forward/float32/seed*"\noutcome = "error"\nreason = "a"\n\n'
+        '[[expect]]\ncase = "tiny:A/mine/tp2/forward/float32/seed0"\noutcome = "error"\nreason = "a"\n'
+        '[expect.versions]\ntorch = "2"\n\n'
         '# All of B.\n[[expect]]\ncase = "tiny:B*"  # wide\noutcome = "error"\nreason = "b"\n\n'
-        '[[expect]]\ncase = [\n  "tiny:C/mine/tp2/forward/float32/seed*",\n  # Not in the run.\n'
-        '  "tiny:D/mine/tp2/forward/float32/seed*",\n]\noutcome = "error"\nreason = "c"\n'
+        '[[expect]]\ncase = [\n  "tiny:C/mine/tp2/forward/float32/seed0",\n  # Not in the run.\n'
+        '  "tiny:D/mine/tp2/forward/float32/seed0",\n]\noutcome = "error"\nreason = "c"\n'
     )
     hostile = 'a "quote"\n[[expect]]\\'
     results = [
@@ -104,6 +107,18 @@ def test_an_update_keeps_comments_and_settles(folder):
     assert [each["reason"] for each in tomllib.loads(text)["expect"]] == ["b", "c", hostile]
     assert all(Expectations.load(str(file)).judge(each, ENVIRONMENT).expected for each in results)
     assert update_expectations(str(file), runs, None) == [f"{file} is up to date"]
+
+
+def test_an_update_narrows_values_and_tells_hardware_apart(folder):
+    def update(*runs):
+        update_expectations("known.toml", [Run(folder, *run) for run in runs], "why")
+        return [(each.get("values"), each.get("hardware")) for each in tomllib.loads(file.read_text())["expect"]]
+
+    file, on_cpu = folder / "known.toml", ({"device": "cpu", "devices": ["cpu"]}, [result("A", "pass")])
+    assert update((ENVIRONMENT, [result("A", "mismatch", ["loss", "logits"])])) == [(["loss", "logits"], None)]
+    loss_alone = (ENVIRONMENT, [result("A", "mismatch", ["loss"])])
+    assert update(loss_alone) == [(["loss"], None)]
+    assert update(loss_alone, on_cpu) == [(["loss"], ["NVIDIA H100"])]
 
 
 def test_from_a_failure_to_an_expectation_and_back(shardparity, folder):

@@ -38,7 +38,12 @@ def test_a_model_in_hand_is_tested_and_left_as_it_is():
 
 def test_skips_alone_prove_nothing():
     with pytest.raises(AssertionError, match="nothing was proven\nunsupported: only even"):
-        assert_parity("BertModel", splits.Declining(), {"tp": 2}, checks="forward")
+        assert_parity("BertModel", splits.Declining(), {"tp": 2})
+
+
+def test_a_check_that_is_asked_for_must_run():
+    with pytest.raises(AssertionError, match="roundtrip needs deparallelize"):
+        assert_parity("BertModel", splits.rows, {"tp": 2}, checks="forward,roundtrip")
 
 
 @pytest.mark.parametrize(

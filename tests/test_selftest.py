@@ -27,7 +27,11 @@ def test_a_fault_below_the_noise_is_reported_and_excused(shardparity):
 
 @pytest.mark.parametrize(
     ("planted", "right", "said"),
-    [("encoder:split", "encoder:split", "missed"), ("encoder:tanh_gelu", "encoder:tanh_gelu", "false alarm")],
+    [
+        ("encoder:split", "encoder:split", "missed"),
+        ("decoder:split", "encoder:split", "broken"),
+        ("encoder:tanh_gelu", "encoder:tanh_gelu", "false alarm"),
+    ],
 )
 def test_a_miss_and_a_false_alarm_fail_it(shardparity, monkeypatch, planted, right, said):
     (fault,) = planted_faults(["tanh-gelu"])

@@ -68,6 +68,19 @@ def test_a_registered_model(shardparity):
     assert "did you mean 'my-stack'?" in shardparity("check", "mystack", "--imports", "ways_in").err
 
 
+def test_a_patch_that_reaches_the_reference_through_the_models_module_does_not_pass(shardparity, folder):
+    (folder / "both.py").write_text(
+        "import shardparity, ordinary\n"
+        "from transformers.models.llama.modeling_llama import LlamaMLP\n"
+        "LlamaMLP.forward = lambda self, x: self.down_proj(self.gate_proj(x) * self.up_proj(x))\n"
+        "split = ordinary.tensor\n"
+        "@shardparity.register_model('mine')\n"
+        "def build(): return ordinary.small()\n"
+    )
+    result = check(shardparity, "both:split", model="mine").result
+    assert (result["outcome"], "LlamaMLP.forward" in result["message"]) == ("inconclusive", True)
+
+
 def test_models_that_the_config_describes(shardparity, folder):
     (folder / "shardparity.toml").write_text(
         """

@@ -12,7 +12,7 @@ from shardparity.core.abilities import Abilities
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.errors import UsageError, nearest, way_out
 from shardparity.core.files import read_fixture
-from shardparity.core.own_models import Described, registered_models
+from shardparity.core.own_models import Described
 from shardparity.core.plan import Plan
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec, Reading, Task
@@ -42,7 +42,7 @@ class Matrix:
     def __init__(self, settings: Settings, ask: Ask, abilities: Abilities) -> None:
         self._settings, self._ask, self._abilities = settings, ask, abilities
         described = {name: pickle.dumps(Described(table)) for name, table in settings.own_models.items()}
-        self._own_models = abilities.models | registered_models() | described | settings.handed.models
+        self._own_models = abilities.models | settings.handed.models | described
         supported = [name for name in DEFAULT_CHECKS if name not in abilities.unsupported_checks]
         self._checks = list(dict.fromkeys(settings.checks)) or supported
 

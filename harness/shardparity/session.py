@@ -1,6 +1,7 @@
 """What the command line and the pytest plugin share: the same settings give the same cases and results."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -10,6 +11,7 @@ from shardparity.core.case import Case
 from shardparity.core.coverage import TensorCoverage
 from shardparity.core.errors import UnavailableError, UsageError
 from shardparity.core.expectations import Expectations
+from shardparity.core.own_models import registered_models
 from shardparity.core.results import Outcome, Result
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
@@ -21,7 +23,8 @@ from shardparity.ranks.runner import Runner
 class Session:
     def __init__(self, settings: Settings) -> None:
         validate(settings)
-        self.settings = settings
+        handed = dataclasses.replace(settings.handed, models=registered_models() | settings.handed.models)
+        self.settings = settings = settings.with_handed(handed)
         self.expectations = Expectations.load(settings.expectations)
         self._runner = Runner(settings)
 
@@ -62,9 +65,7 @@ class Session:
         if not result.expected:
             result = self._runner.diagnose(case, result)
         is_failure = not (result.outcome is Outcome.PASS or result.outcome.is_skip)
-        return (
-            self._runner.write_script(case, result) if self.settings.repro and is_failure and case.command else result
-        )
+        return self._runner.write_script(case, result) if self.settings.repro and is_failure else result
 
     def on_ranks(self, job: str, case: Case) -> list[Any]:
         return self._runner.on_ranks(job, case, None)

@@ -9,12 +9,14 @@ from transformers import PreTrainedModel
 
 from shardparity.catalog.classes import task_of
 from shardparity.core.errors import UsageError, one_line
-from shardparity.core.importing import load_attribute
+from shardparity.core.importing import load_attribute, look_in_current_folder
+from shardparity.core.own_models import INPUTS, Described
 from shardparity.core.spec import ModelSpec, Reading, Source
 
 
 def call_factory(reference: str, pickled: bytes | None = None) -> tuple[nn.Module, dict[str, Any] | None]:
     """Inputs can be made for a transformers model that comes without any."""
+    look_in_current_folder()
     factory = load_attribute(reference) if pickled is None else pickle.loads(pickled)
     try:
         made = factory()
@@ -27,6 +29,8 @@ def call_factory(reference: str, pickled: bytes | None = None) -> tuple[nn.Modul
             return model.cpu(), dict(inputs)
         case PreTrainedModel():
             return made.cpu(), None
+    if isinstance(factory, Described):
+        raise UsageError(f"own_models.{reference} makes a {type(made).__name__}; make a model, and give it {INPUTS}")
     raise UsageError(
         f"{reference}() returned a {type(made).__name__}; return (model, inputs), with inputs as a dict of arguments"
     )

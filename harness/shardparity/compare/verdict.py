@@ -1,16 +1,14 @@
 """From every rank's observation to one outcome."""
 
-import re
 from collections.abc import Callable
 
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.differences import compare
 from shardparity.compare.observation import Observation
 from shardparity.core.errors import some_of
-from shardparity.core.results import Diagnosis, Finding, Outcome, Verdict
+from shardparity.core.results import Diagnosis, Finding, Outcome, Verdict, kind_of
 
 MAX_FINDINGS = 20
-_NUMBER = re.compile(r"\b\d+\b")
 
 
 def judge(
@@ -51,7 +49,7 @@ def judge(
         limit=next((standard.limit for standard in baseline.standards.values()), None),
         values=sum(not observations[-1].waives(name) for name in baseline.observation.values),
         findings=failed[:MAX_FINDINGS],
-        wrong=list(dict.fromkeys(_NUMBER.sub("*", finding.value) for finding in failed)),
+        wrong=list(dict.fromkeys(kind_of(finding.value) for finding in failed)),
         diagnosis=diagnose(failed) if diagnose and failed else None,
         blind=blind,
         notes=notes,

@@ -62,11 +62,10 @@ class Case:
 
     @property
     def command(self) -> str:
-        """The shell command that repeats this case alone. Empty where an object in it has no name to be found by."""
+        """The shell command that repeats this case alone. Empty where a part of it was handed over in Python."""
         settings, spec = self.settings, self.spec
-        if any(
-            "<" in name or name.startswith("__main__:") for name in (settings.parallelizer, *settings.handed.models)
-        ):
+        is_unfiled = spec.location in settings.own_models and not settings.config_file
+        if settings.handed.parallelizer or spec.location in settings.handed.models or is_unfiled:
             return ""
         flags: list[tuple[str, Any]] = [("class", spec.class_name)] if spec.is_checkpoint else []
         for axis, degree in (self.plan.degrees or {"pp": 1}).items():

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, 
 
 from shardparity.core.errors import UsageError, way_out
 from shardparity.core.files import fixture_path, read_toml_text
-from shardparity.core.results import Outcome, Result
+from shardparity.core.results import Outcome, Result, kind_of
 from shardparity.core.section import Integer, Section, folded
 
 SCHEMA = 1
@@ -28,7 +28,7 @@ def _outcome(word: str) -> str:
 
 
 def _specifier(text: str) -> str:
-    text = f"=={text}" if text[:1].isdigit() else text
+    text = f"=={text.removesuffix('.*')}.*" if re.fullmatch(r"\d+(\.\d+)*(\.\*)?", text) else text
     try:
         SpecifierSet(text)
     except InvalidSpecifier:
@@ -58,7 +58,7 @@ class Expectation(Section):
     case: Patterns
     except_: Patterns = Field((), alias="except")
     outcome: Annotated[tuple[Annotated[str, BeforeValidator(folded), AfterValidator(_outcome)], ...], OneOrMany]
-    values: Patterns = ()
+    values: Annotated[Patterns, Field(min_length=1), AfterValidator(lambda names: tuple(map(kind_of, names)))] = ()
     message: Patterns = ()
     versions: dict[str, Annotated[Words, AfterValidator(_specifier)]] = Field(default_factory=dict)
     hardware: Patterns = ()
@@ -134,13 +134,18 @@ class Expectations:
         return result.model_copy(update={"notes": [*result.notes, f"the entry in {self.name} {why}: {listed.reason}"]})
 
     def unmatched(self, results: Sequence[Result], environment: Environment) -> list[Expectation]:
-        """Leaves out the entries that are for other versions or hardware."""
+        """Leaves out the entries that are for other hardware, or for other versions of a package that is installed."""
 
         def is_matched(entry: Expectation) -> bool:
             named = (result for result in results if entry.names(result.id))
             return any(entry.foresees(result) or not result.expected for result in named)
 
-        return [entry for entry in self.entries if entry.holds_in(environment) and not is_matched(entry)]
+        def is_misspelt(entry: Expectation) -> bool:
+            return any(_version(environment, package) is None for package in entry.versions)
+
+        return [
+            each for each in self.entries if is_misspelt(each) or (each.holds_in(environment) and not is_matched(each))
+        ]
 
 
 def is_shipped(name: str) -> bool:
@@ -149,12 +154,18 @@ def is_shipped(name: str) -> bool:
 
 def unforeseen(result: Result, entries: Sequence[Expectation]) -> list[str]:
     """The wrong values that none of the entries covers, so that a new fault cannot hide behind a known one."""
-    return [name for name in result.wrong if not any(not entry.values or fits(name, entry.values) for entry in entries)]
+    is_mismatch = result.outcome is Outcome.MISMATCH
+    patterns = [pattern for entry in entries for pattern in entry.values or ["*"] * is_mismatch]
+    return [name for name in result.wrong if not fits(name, patterns)]
 
 
 def _has_version(environment: Environment, package: str, wanted: str) -> bool:
+    present = _version(environment, package)
+    return present is not None and SpecifierSet(wanted).contains(present, prereleases=True)
+
+
+def _version(environment: Environment, package: str) -> str | None:
     try:
-        present = str(environment.get(package) or metadata.version(package))
+        return str(environment.get(package) or metadata.version(package))
     except (metadata.PackageNotFoundError, ValueError):
-        return False
-    return SpecifierSet(wanted).contains(present, prereleases=True)
+        return None

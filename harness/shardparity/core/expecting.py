@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,25 @@ import tomlkit
 from tomlkit.items import AoT
 
 from shardparity.core.errors import UsageError
-from shardparity.core.expectations import MAX_BYTES, SCHEMA, Expectations, fits, is_shipped, unforeseen
+from shardparity.core.expectations import (
+    MAX_BYTES,
+    SCHEMA,
+    Environment,
+    Expectation,
+    Expectations,
+    fits,
+    is_shipped,
+    unforeseen,
+)
 from shardparity.core.files import read_toml_text, write_atomically
 from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
 
-_SEED = re.compile(r"/seed\d+$")
-# tomlkit would drop the comments that follow a table along with it, and those head the next entry.
+Seen = list[tuple[Result, Environment]]
+# The comments that head an entry belong to the one before it, so an entry that goes leaves this mark for its comments.
 _EMPTIED = "emptied-by-shardparity"
-_EMPTIED_TABLE = re.compile(rf"^[ \t]*\[\[[^\n]*\n((?:[ \t]*(?:#[^\n]*)?\n)*?)[ \t]*{_EMPTIED} = true\n?", re.MULTILINE)
+_EMPTIED_TABLE = re.compile(rf"^[ \t]*\[\[[^\n]*\n{_EMPTIED} = (\d+)\n+", re.MULTILINE)
+_COMMENT_OR_BLANK = re.compile(r"^[ \t]*(?:#.*)?\n", re.MULTILINE)
 
 
 def update_expectations(name: str, runs: Sequence[Run], reason: str | None) -> list[str]:
@@ -27,74 +37,92 @@ def update_expectations(name: str, runs: Sequence[Run], reason: str | None) -> l
     if is_shipped(name):
         raise UsageError(f"'{name}' is a shipped file; name one of your own, such as {name}.toml")
     text = read_toml_text(path, MAX_BYTES) if path.exists() else f"schema = {SCHEMA}\n"
-    known, document = Expectations.parse(text, name), tomlkit.parse(text if text.endswith("\n") else f"{text}\n")
-    if known.entries and not isinstance(document["expect"], AoT):
-        raise UsageError(f"{name} has its entries in one array, which cannot be updated; write each as [[expect]]")
-    # Where several runs have a case, the last one counts.
-    latest = {result.id: (result, run.environment) for run in runs for result in run.results}
-    changes = _take_out(known, document, list(latest.values()))
-    if not known.entries:
-        document.pop("expect", None)
+    # Where several runs on the same hardware have a case, the last one counts.
+    latest = {(each.id, _hardware(run.environment)): (each, run.environment) for run in runs for each in run.results}
+    seen, changes = list(latest.values()), list[str]()
 
-    text = _EMPTIED_TABLE.sub(r"\1", tomlkit.dumps(document))
-    known, groups = Expectations.parse(text, name), defaultdict(list)
-    for result, environment in latest.values():
-        met = [entry for entry in known.naming(result, environment) if entry.foresees(result)]
-        is_failure = result.outcome is not Outcome.PASS and not (result.outcome.is_skip and result.expected)
-        if is_failure and (not met or unforeseen(result, met)):
-            groups[result.outcome, tuple(unforeseen(result, met)), _gist(result)].append(result)
-    for (outcome, values, gist), results in groups.items():
-        entry = {"case": sorted({_any_seed(result.id) for result in results}), "outcome": str(outcome)}
-        entry |= {"values": list(values), "message": gist, "reason": (reason or "").strip() or results[0].message}
-        text = f"{text.rstrip()}\n\n{_entry_text(entry)}"
-        changes += [f"added {outcome}: {result.id}" for result in results]
+    text = _without_mended(text, name, seen, changes)
+    for entry, results in _new_entries(Expectations.parse(text, name), seen):
+        entry["reason"] = (reason or "").strip() or results[0].message
+        table = {key: _array(value) if isinstance(value, list) else value for key, value in entry.items() if value}
+        text = f"{text.rstrip()}\n\n[[expect]]\n{tomlkit.dumps(table)}"
+        changes += [f"added {result.outcome}: {result.id}" for result in results]
     if changes:
         Expectations.parse(text, name)
         _write(path.resolve(), text)
     return [*changes, f"{name} is {'updated' if changes else 'up to date'}"]
 
 
-def _take_out(known: Expectations, document: Any, results: list[tuple[Result, Any]]) -> list[str]:
-    changes = []
-    for entry, table in zip(known.entries, document.get("expect", ()), strict=True):
-        named = [result for result, environment in results if entry.names(result.id) and entry.holds_in(environment)]
-        # A skip says nothing about a failure, and one seed that still fails keeps the entry for the others.
-        still = {_any_seed(result.id) for result in named if entry.foresees(result)}
-        for result in (each for each in named if not (entry.foresees(each) or each.outcome.is_skip)):
-            pattern = result.id if _any_seed(result.id) in still else _any_seed(result.id)
-            if _drop(table, {pattern, result.id}, pattern):
-                changes.append(f"removed {' or '.join(entry.outcome)}: {result.id}")
-        if not table["case"]:
-            for key in list(table):
-                del table[key]
-            table.value.append(_EMPTIED, True)
-    return changes
+def _without_mended(text: str, name: str, seen: Seen, changes: list[str]) -> str:
+    entries, document = Expectations.parse(text, name).entries, tomlkit.parse(text.removesuffix("\n") + "\n")
+    tables: Any = document.get("expect") if entries else document.pop("expect", None)
+    if entries and not isinstance(tables, AoT):
+        raise UsageError(f"{name} has its entries in one array, which cannot be updated; write each as [[expect]]")
+    comments = {}
+    for index, entry in enumerate(entries):
+        named = [result for result, environment in seen if entry.names(result.id) and entry.holds_in(environment)]
+        before = tables[index].as_string()
+        changes += [*_drop_cases(entry, tables[index], named), *_drop_values(entry, tables[index], named)]
+        if not tables[index]["case"]:
+            comments[index] = "".join(_COMMENT_OR_BLANK.findall(before))
+            del tables[index]
+            tables.insert(index, {_EMPTIED: index})
+    return _EMPTIED_TABLE.sub(lambda match: comments[int(match[1])], tomlkit.dumps(document))
 
 
-def _drop(table: Any, exact: set[str], pattern: str) -> bool:
-    """A wider pattern may cover cases that the runs lack, so it stays, and gets an exception."""
-    cases, exceptions = (_listed(table, key) for key in ("case", "except"))
-    if pattern in exceptions or not cases:
-        return False
-    if isinstance(table["case"], str):
-        table["case"] = [] if table["case"] in exact else table["case"]
-    else:
-        for index in reversed([index for index, case in enumerate(cases) if case in exact]):
-            del table["case"][index]
-    if fits(pattern.replace("/seed*", "/seed0"), _listed(table, "case")) or not exact & set(cases):
-        if isinstance(table.get("except", ""), str):
-            table["except"] = _array(exceptions)
-        table["except"].append(pattern)
-    return True
+def _drop_cases(entry: Expectation, table: Any, named: list[Result]) -> Iterator[str]:
+    """A wider pattern may cover cases that the runs lack, so it stays, and gets an exception. A skip says nothing."""
+    for case in dict.fromkeys(each.id for each in named if not (entry.foresees(each) or each.outcome.is_skip)):
+        _remove(table, "case", {case})
+        if fits(case, _listed(table, "case")):
+            if isinstance(table.get("except", ""), str):
+                table["except"] = _array(_listed(table, "except"))
+            table["except"].append(case)
+        yield f"removed {' or '.join(entry.outcome)}: {case}"
+
+
+def _drop_values(entry: Expectation, table: Any, named: list[Result]) -> Iterator[str]:
+    """Those that none of the entry's cases gets wrong any more, if the runs have all of its cases."""
+    still = [result for result in named if entry.foresees(result)]
+    if still and set(_listed(table, "case")) <= {result.id for result in still}:
+        wrong = {name for result in still for name in result.wrong}
+        written = zip(_listed(table, "values"), entry.values, strict=True)
+        mended = {text for text, pattern in written if not any(fits(name, [pattern]) for name in wrong)}
+        _remove(table, "values", mended)
+        if mended and not table["values"]:
+            del table["values"]
+        yield from (f"removed the value '{text}': {entry.case[0]}" for text in sorted(mended))
+
+
+def _new_entries(known: Expectations, seen: Seen) -> Iterator[tuple[dict[str, Any], list[Result]]]:
+    passes = {result.id for result, _ in seen if result.outcome is Outcome.PASS}
+    groups = defaultdict(list)
+    for result, environment in seen:
+        met = [entry for entry in known.naming(result, environment) if entry.foresees(result)]
+        is_failure = result.outcome is not Outcome.PASS and not (result.outcome.is_skip and result.expected)
+        if is_failure and (not met or unforeseen(result, met)):
+            hardware = _hardware(environment) if result.id in passes else ()
+            groups[str(result.outcome), tuple(unforeseen(result, met)), _gist(result), hardware].append(result)
+    for (outcome, values, gist, hardware), results in groups.items():
+        entry = {"case": sorted({result.id for result in results}), "outcome": outcome, "values": list(values)}
+        yield entry | {"message": gist, "hardware": list(hardware)}, results
+
+
+def _hardware(environment: Environment) -> tuple[str, ...]:
+    return tuple(sorted(set(map(str, environment.get("devices", ())))))
+
+
+def _remove(table: Any, key: str, texts: set[str]) -> None:
+    for index in reversed([index for index, text in enumerate(_listed(table, key)) if text in texts]):
+        if isinstance(table[key], str):
+            table[key] = []
+        else:
+            del table[key][index]
 
 
 def _listed(table: Any, key: str) -> list[str]:
     value = table.get(key, [])
     return [value] if isinstance(value, str) else list(value)
-
-
-def _any_seed(case_id: str) -> str:
-    return _SEED.sub("/seed*", case_id)
 
 
 def _gist(result: Result) -> str:
@@ -107,11 +135,6 @@ def _array(items: list[str]) -> Any:
     array = tomlkit.array().multiline(True)
     array.extend(items)
     return array
-
-
-def _entry_text(entry: dict[str, Any]) -> str:
-    table = {key: _array(value) if isinstance(value, list) else value for key, value in entry.items() if value}
-    return f"[[expect]]\n{tomlkit.dumps(table)}"
 
 
 def _write(path: Path, text: str) -> None:

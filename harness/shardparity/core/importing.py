@@ -13,9 +13,13 @@ from shardparity.core.errors import UsageError, nearest, one_line
 _registering_modules: dict[str, str] = {}
 
 
-def import_user_module(name: str) -> ModuleType:
+def look_in_current_folder() -> None:
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
+
+
+def import_user_module(name: str) -> ModuleType:
+    look_in_current_folder()
     try:
         return import_module(name)
     except (Exception, SystemExit) as error:

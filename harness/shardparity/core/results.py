@@ -1,6 +1,7 @@
 """What a case came to."""
 
 import math
+import re
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -26,6 +27,11 @@ class Outcome(StrEnum):
 Finite = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
 # An exception's text may hold lone surrogates, which no UTF-8 file can.
 Text = Annotated[str, AfterValidator(lambda text: text.encode(errors="backslashreplace").decode())]
+
+
+def kind_of(value: str) -> str:
+    """A value's name with `*` for its numbers, so that every layer's is the same."""
+    return re.sub(r"\b\d+\b", "*", value)
 
 
 class Finding(BaseModel):

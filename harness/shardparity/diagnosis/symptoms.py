@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Iterable
+from itertools import takewhile
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from shardparity.compare.baseline import Baseline
 from shardparity.compare.mesh import groups_of
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.patterns import Patterns, first_step_is_right, on_one_rank, patterns_of
+from shardparity.core.errors import some_of
 from shardparity.core.plan import Plan
 from shardparity.core.results import Diagnosis, Finding
 
@@ -35,7 +37,19 @@ class Symptoms:
             return Diagnosis(patterns=patterns)
         name = self._name_in(telling)
         place = {"parameter" if name in self._weights else "module": name}
-        return Diagnosis(**place, message=f"the values that differ point to {name}", patterns=patterns)
+        return Diagnosis(**place, message=self._pointing(str(name), telling, failed), patterns=patterns)
+
+    def _pointing(self, name: str, telling: Finding, failed: list[Finding]) -> str:
+        """Where a few other weights are wrong in the same way, the one is no more to blame than they are."""
+        kind = telling.value.removesuffix(name)
+        alike = (each.value.removeprefix(kind) for each in failed if each.value.startswith(kind))
+        others = [each for each in dict.fromkeys(alike) if each in self._weights and each != name]
+        if not others or len(others) * 2 > len(self._weights):
+            return f"the values that differ point to {name}"
+        levels = zip(*(each.split(".") for each in (name, *others)), strict=False)
+        common = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+        within = f", all within {common}" if "." in common else ""
+        return f"the values that differ point to {len(others) + 1} weights{within}: {some_of([name, *others])}"
 
     def _own(self, finding: Finding) -> Measured | None:
         value = self._ranks[finding.rank].values.get(finding.value)

@@ -86,6 +86,8 @@ class Runner:
         stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{case.spec.class_name}-{case.plan}-{case.check}")[:100]
         folder = Path(self._settings.repro or ".").expanduser() / f"{stem}-{zlib.crc32(case.id.encode()):08x}"
         try:
+            if not case.command:
+                raise UsageError("a script needs the model and the parallelizer by name")
             code = self._ask_parallelizer(".ranks.jobs.repro:splitting_code", case)
             script = self.ask(".ranks.jobs.repro:write", case, result, code, folder)
         except (JobFailedError, UnavailableError, UsageError) as error:

@@ -41,7 +41,7 @@ def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any]) 
 def _print_row(console: Console, trial: Trial) -> None:
     last, fault = trial.results[-1], trial.fault
     verdict = f"{last.check} {last.outcome}" if trial.is_caught else "false alarm" if trial.control else "missed"
-    named = ""
+    verdict, named = "broken" if trial.is_broken else verdict, ""
     if trial.is_caught and fault.names:
         named = f"{'right' if trial.is_named_rightly else 'WRONG'}: {trial.named or 'nothing'}"
     row = _ROW.format(
@@ -49,7 +49,9 @@ def _print_row(console: Console, trial: Trial) -> None:
     )
     style = "" if trial.is_caught else "yellow" if trial.is_excused else "bold red"
     console.print(Text(harmless(row.rstrip()), style), soft_wrap=True)
-    if trial.control and not trial.is_caught:
+    if trial.is_broken:
+        console.print(Text(f"  the planted code did not run: {explanation(last)}"), soft_wrap=True)
+    elif trial.control and not trial.is_caught:
         console.print(
             Text(f"  without the fault, {trial.control.outcome}: {explanation(trial.control)}"), soft_wrap=True
         )

@@ -24,7 +24,12 @@ class Trial:
 
     @property
     def is_caught(self) -> bool:
-        return self.control is not None and self.control.outcome is Outcome.PASS
+        return self.control is not None and self.control.outcome is Outcome.PASS and not self.is_broken
+
+    @property
+    def is_broken(self) -> bool:
+        last = self.results[-1]
+        return last.outcome in (Outcome.ERROR, Outcome.TIMEOUT) and last.check != self.fault.stops
 
     @property
     def is_excused(self) -> bool:
@@ -54,18 +59,18 @@ class Bench:
                 results.append(session.run(case))
                 if results[-1].outcome in _CATCHES:
                     break
-            seen = not _usual_test_passes(session, fault)
+            usual = _usual_test(session, fault)
         control = self._control(fault, results[-1].check) if results[-1].outcome in _CATCHES else None
-        allclose = "missed" if not seen else "caught" if self._control(fault, "") else "false alarm"
-        return Trial(fault, results, control, allclose)
+        is_false = usual == "caught" and self._control(fault, "") != "missed"
+        return Trial(fault, results, control, "false alarm" if is_false else usual)
 
     def _control(self, fault: Fault, check: str) -> Any:
-        """The right split's result of that check, or without a check, whether it passes the usual test."""
+        """The right split's result of that check, or without a check, what the usual test says of it."""
         key = (f"{fault.host} {fault.settings}", check)
         if key not in self._controls:
             with Session(self._settings(fault, fault.host.right, checks=check)) as session:
                 cases = session.select(full_name(fault.host.model)).cases
-                self._controls[key] = session.run(cases[0]) if check else _usual_test_passes(session, fault)
+                self._controls[key] = session.run(cases[0]) if check else _usual_test(session, fault)
         return self._controls[key]
 
     def _settings(self, fault: Fault, parallelizer: str, checks: str = "") -> Settings:
@@ -73,9 +78,9 @@ class Bench:
         return Settings.parse(self.flags | fault.settings | own, "selftest")
 
 
-def _usual_test_passes(session: Session, fault: Fault) -> bool:
+def _usual_test(session: Session, fault: Fault) -> str:
     case = session.select(full_name(fault.host.model)).cases[0]
     try:
-        return all(session.on_ranks(".selftest.usual_test:passes", case))
-    except JobFailedError:
-        return False
+        return "missed" if all(session.on_ranks(".selftest.usual_test:passes", case)) else "caught"
+    except JobFailedError as error:
+        return error.outcome

@@ -2,12 +2,14 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from shardparity.core.errors import ParityWarning, UsageError
 from shardparity.core.plan import Plan
 from shardparity.core.results import Outcome
-from shardparity.reporting.text import harmless, tally
+from shardparity.reporting.text import harmless, headline, tally
 from shardparity.testing.cases import ParityCase, PlanLike, failure_text, make_cases, results_of
 
 
@@ -26,12 +28,16 @@ def assert_parity(
     that builds one. The model itself is left as it is.
     """
     __tracebackhide__ = True
+    # A check that was asked for by name must not go unrun.
+    settings = {"strict": bool(settings.get("checks"))} | settings
     results = results_of(make_cases([model], parallelizer, [plan], settings, inputs, class_name))
     if failures := [failure_text(result) for result in results if not result.expected]:
         raise AssertionError("\n\n".join([tally(results), *failures]))
     if not any(result.outcome is Outcome.PASS for result in results):
         reasons = dict.fromkeys(f"{result.outcome}: {result.expectation or result.message}" for result in results)
         raise AssertionError(harmless("\n".join(["nothing was proven", *reasons])))
+    for result in (result for result in results if result.outcome.is_skip and not result.expectation):
+        warnings.warn(harmless(f"{headline(result)} was not run: {result.message}"), ParityWarning, stacklevel=2)
 
 
 def parametrize_with_cases(models: Any, parallelizer: Any = "builtin", plans: Any = None, **settings: Any) -> Any:
@@ -53,6 +59,8 @@ class ParityMixin:
         from parameterized import parameterized
 
         super().__init_subclass__(**kwargs)
+        if hasattr(cls, "model") and cls.models is None:
+            raise UsageError(f"{cls.__name__} sets `model`, and so has no parity tests; call it `models`")
         if cls.models is None:
             return
 
@@ -71,4 +79,5 @@ class ParityMixin:
 def _cases(models: Any, parallelizer: Any, plans: Any, settings: Mapping[str, Any]) -> list[ParityCase]:
     is_one = isinstance(models, str | os.PathLike) or callable(models) or not isinstance(models, Iterable)
     plans = [plans] if plans is None or isinstance(plans, Plan | Mapping) else plans
-    return make_cases([models] if is_one else models, parallelizer, plans, settings)
+    others = {name: value for name, value in settings.items() if name != "inputs"}
+    return make_cases([models] if is_one else models, parallelizer, plans, others, settings.get("inputs"))

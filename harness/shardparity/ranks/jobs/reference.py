@@ -10,6 +10,7 @@ from shardparity.compare.evidence import holding_of, weigh
 from shardparity.compare.heads import pool_heads
 from shardparity.compare.mesh import replica_of
 from shardparity.compare.observation import Observation
+from shardparity.compare.patches import doubt_patches
 from shardparity.compare.replicas import doubt_replicas
 from shardparity.compare.slices import doubt_slices
 from shardparity.compare.stages import excuse_other_stages_caches
@@ -62,6 +63,7 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
     whole = holding_of(reference.model)
     weighed = [weigh(plan, whole, list(split)) for split in zip(*(r.holdings for r in reports), strict=True)]
     doubts = (
+        doubt_patches(reference.model, case.settings.parallelizer) if case.spec.source is Source.FUNCTION else None,
         *(doubt for _, doubt in weighed),
         doubt_replicas(plan, reference.gradients, [report.gradients for report in reports]) if plan.dp > 1 else None,
         doubt_slices(plan, reference.model, [report.reads for report in reports]),

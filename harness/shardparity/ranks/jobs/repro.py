@@ -37,7 +37,7 @@ def splitting_code(case: Case, registering: dict[str, str]) -> str | None:
     if isinstance(parallelizer, PlainFunction) and re.fullmatch(r"[\w.]+:[\w.]+", name):
         module, function = name.split(":")
         options = f", **{case.options!r}" if case.options else ""
-        return f"import {module}\nreturn {module}.{function}(load(), mesh{options})"
+        return f"sys.path.append('.')\nimport {module}\nreturn {module}.{function}(load(), mesh{options})"
     return None
 
 

@@ -10,6 +10,7 @@ from shardparity.compare.observation import Measured, Observation
 from shardparity.core.plan import Plan
 
 _LAYER = re.compile(r"[\w.]*(cache|past_)[\w.]*\[\d+\]")
+_WITHIN_A_CACHE = re.compile(r"type\([\w.]*(cache|past_)\w*\.")
 
 
 def excuse_other_stages_caches(plan: Plan, references: list[Observation], observations: list[Observation]) -> bool:
@@ -18,14 +19,17 @@ def excuse_other_stages_caches(plan: Plan, references: list[Observation], observ
     for members in lines_along(plan, "pp") if plan.pp > 1 else ():
         group = [observations[rank] for rank in members]
         layers: dict[str, set[str]] = defaultdict(set)
-        for name in (name for seen in (references[members[0]], *group) for name in seen.values):
+        every = {name for seen in (references[members[0]], *group) for name in seen.values}
+        # A cache that grows as it is filled has shorter lists where layers are lacking.
+        containers = set(filter(_WITHIN_A_CACHE.match, every))
+        for name in every:
             if layer := _LAYER.search(name):
                 layers[layer[0]].add(name)
         for names in layers.values():
             lacking = [seen for seen in group if not any(_has_data(seen.values.get(name)) for name in names)]
             for seen in lacking if len(lacking) < len(group) else ():
-                seen.elsewhere |= names
-                seen.values = {name: value for name, value in seen.values.items() if name not in names}
+                seen.elsewhere |= names | containers
+                seen.values = {name: value for name, value in seen.values.items() if name not in seen.elsewhere}
                 excused = True
     return excused
 

@@ -180,6 +180,11 @@ def test_an_error_names_its_first_cause(forward, split, cause):
     assert cause in result["message"].split(";")[0]
 
 
+def test_a_crash_shows_where_it_happened(forward):
+    details = forward("crashing").result["details"]
+    assert ("in crashing" in details, "Extension modules" in details) == (True, False)
+
+
 def test_a_hang_is_a_timeout_and_the_run_goes_on(shardparity):
     before = {child.pid for child in psutil.Process().children(recursive=True) if child.ppid() != psutil.Process().pid}
     run = shardparity(

@@ -13,6 +13,14 @@ def test_ordinary_splits_pass_under_torch_compile(shardparity, split, axis):
     assert shardparity("check", "ordinary:small", axis, 2, *words).outcomes == ["pass"]
 
 
+@pytest.mark.parametrize(
+    ("model", "split", "axis"),
+    [("ordinary:small", "ways_in:wrapped_by_the_split", "--tp"), ("ways_in:wrapped_model", "ordinary:ddp", "--dp")],
+)
+def test_a_causal_model_within_a_wrapper_is_trained_and_saved(shardparity, model, split, axis):
+    assert shardparity("check", model, axis, 2, "--parallelizer", split, "--checks", "checkpoint").outcomes == ["pass"]
+
+
 def test_a_parallelizer_that_loads_from_a_folder(shardparity):
     assert check(shardparity, "ways_in:FromFolder", "--checks", "forward,gradients").outcomes == ["pass"] * 2
     assert check(shardparity, "ways_in:FromFolder", "--option", "forgets_a_norm=true").outcomes == ["mismatch"]

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import nn
 from transformers import BertForMaskedLM, BertModel
 
+import ordinary
 import splits
 import training_faults
 from shardparity import Shard, register_model
@@ -103,3 +104,21 @@ def never_reduced(model, mesh):
     dense = training_faults.plain_shards(model, mesh).bert.encoder.layer[1].output.dense
     dense.forward = lambda states: states @ dense.matrix.T + dense.shift / 2
     return model
+
+
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **inputs):
+        return self.inner(**inputs)
+
+
+def wrapped_by_the_split(model, mesh):
+    return Wrapper(ordinary.tensor(model, mesh))
+
+
+def wrapped_model():
+    ids = torch.randint(211, (5, 7))
+    return Wrapper(ordinary.small()), {"input_ids": ids, "labels": ids.masked_fill(ids < 60, -100)}

@@ -18,7 +18,7 @@ from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation, digest
 from shardparity.core.errors import ParityWarning, some_of
 from shardparity.core.plan import Plan
-from shardparity.parallelizers.training.merged import own_buffers, pretrained_within
+from shardparity.parallelizers.training.merged import mergeable, own_buffers
 from shardparity.parallelizers.training.trainer import Trainer
 
 _Digests = dict[str, Any]
@@ -43,7 +43,7 @@ def observe(subject: Subject) -> Observation:
     saved = _digests(first)
     # The harness's own trainer cannot merge a model that the twin no longer contains.
     merges = isinstance(blank, PreTrainedModel) and (
-        type(first.trainer) is not Trainer or pretrained_within(first.twin)
+        type(first.trainer) is not Trainer or mergeable(first.twin, first.weights)
     )
     if isinstance(blank, PreTrainedModel) and not merges:
         warnings.warn("the twin is no transformers model, so no merged form was saved", ParityWarning, stacklevel=1)

@@ -11,6 +11,7 @@ from torch import nn
 from shardparity.catalog.classes import task_of
 from shardparity.core.spec import Task
 from shardparity.core.training import Training
+from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.parallelizers.training.microbatches import Microbatch, label_count
 from shardparity.parallelizers.training.optimizer import State, build_optimizer
 from shardparity.parallelizers.training.results import Losses, Update
@@ -71,7 +72,9 @@ class PlainTrainer:
             return self._loss(self._model(**microbatch), microbatch)
 
     def _shares(self, microbatches: Sequence[Microbatch]) -> list[float]:
-        counts = [label_count(each, task_of(type(self._model)) is Task.CAUSAL_LM) for each in microbatches]
+        counts = [
+            label_count(each, task_of(type(pretrained_within(self._model))) is Task.CAUSAL_LM) for each in microbatches
+        ]
         return [count / max(1, sum(counts)) for count in counts]
 
     def _mean(self, microbatches: Sequence[Microbatch], losses: list[float]) -> Losses:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from shardparity.core.importing import is_installed
+
 _LIBRARIES = ("torch", "transformers")
 
 
@@ -20,11 +22,10 @@ def doubt_patches(model: nn.Module, parallelizer: str) -> str | None:
     home = str(Path(file).parent) if Path(file).stem == "__init__" else file
     for name, value in _library_attributes(model):
         source = _source_of(value)
-        is_installed = "-packages" in source or source.startswith((sys.base_prefix, "<"))
         is_own = not source or source.startswith(
             tuple(path for each in _LIBRARIES for path in sys.modules[each].__path__)
         )
-        if not is_own and (source.startswith(home) or not is_installed):
+        if not is_own and (source.startswith(home) or not is_installed(source)):
             return (
                 f"the reference is patched too: building the model imports the parallelizer, and {name} is then "
                 f"replaced by code from {Path(source).name}. Build the model in a module that does not import it"

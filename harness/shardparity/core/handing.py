@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 
 from shardparity.core.errors import UsageError, one_line
+from shardparity.core.importing import is_installed
 
 
 def packed(thing: Any, what: str) -> bytes:
@@ -37,10 +38,10 @@ def name_of(thing: Any) -> str:
 
 def _is_out_of_reach(name: str, module: Any) -> bool:
     file = vars(module).get("__file__") if type(module) is ModuleType and module.__name__ == name else None
-    if not isinstance(file, str) or name == "__main__" or "-packages" in file or file.startswith(sys.base_prefix):
+    if not isinstance(file, str) or name == "__main__" or is_installed(file):
         return False
-    # pytest makes up packages for the folders around a test, which would be found only by chance.
     top = PathFinder.find_spec(name.partition(".")[0])
     places = [top.origin or "", *(top.submodule_search_locations or ())] if top else []
+    # pytest rewrites a test module's assertions, and may import it under a name that it made up.
     is_rewritten = "@py_builtins" in vars(module)
     return is_rewritten or (not any(place and file.startswith(place) for place in places) and "." not in name)

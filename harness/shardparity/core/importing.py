@@ -1,6 +1,7 @@
 """Loads the user's own code by name."""
 
 import sys
+import sysconfig
 from functools import reduce
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -11,6 +12,10 @@ from typing import Any
 from shardparity.core.errors import UsageError, nearest, one_line
 
 _registering_modules: dict[str, str] = {}
+
+
+def is_installed(file: str) -> bool:
+    return "-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<"))
 
 
 def look_in_current_folder() -> None:

@@ -11,7 +11,7 @@ from shardparity.compare.baseline import Baseline
 from shardparity.compare.mesh import groups_of
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.patterns import Patterns, first_step_is_right, on_one_rank, patterns_of
-from shardparity.core.errors import some_of
+from shardparity.core.errors import one_line, some_of
 from shardparity.core.plan import Plan
 from shardparity.core.results import Diagnosis, Finding
 
@@ -28,6 +28,13 @@ class Symptoms:
         self._modules = {path for path, _ in model.named_modules(remove_duplicate=False) if path}
 
     def diagnose(self, failed: list[Finding]) -> Diagnosis:
+        try:
+            return self._diagnose(failed)
+        except (RuntimeError, MemoryError) as error:
+            # The verdict must not be lost with it.
+            return Diagnosis(message=f"the values could not be searched for patterns: {one_line(error, 120)}")
+
+    def _diagnose(self, failed: list[Finding]) -> Diagnosis:
         measured = [finding for finding in failed if self._own(finding) is not None and finding.ratio is not None]
         exact = (finding for finding in failed if finding.ratio is None and self._name_in(finding))
         telling = next(exact, None) or self._most_telling(measured)

@@ -16,13 +16,12 @@ from typing import Any, Self
 
 import psutil
 
-from shardparity.ranks.postmortem import Fate, explain
+from shardparity.ranks.postmortem import Fate, explain, last_words
 from shardparity.ranks.worker import STACK_SIGNAL, Raised, serve
 
 # After one rank fails, the others get this long to fail too, or to reach the place where they will wait.
 GRACE_SECONDS = 1.0
 MAX_GROWTH_BYTES = 600 * 2**20
-_OUTPUT_TAIL_BYTES = 2000
 
 
 class Worker:
@@ -66,7 +65,7 @@ class Worker:
             while " in serve" not in fate.stack and time.monotonic() < deadline:
                 time.sleep(0.02)
                 fate.stack = _tail(self._stacks, 2**16)
-        fate.output = _tail(self._log, _OUTPUT_TAIL_BYTES)
+        fate.output = last_words(_tail(self._log, 2**16))
 
     @property
     def memory(self) -> int:

@@ -9,6 +9,7 @@ from shardparity.ranks.worker import Raised
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)')
 _SHOWN_FRAMES = 12
+_SHOWN_OUTPUT = 2000
 
 
 class JobFailedError(Exception):
@@ -49,6 +50,15 @@ class Fate:
         return (
             f"{self.name} stood in {within}{caller['function']} ({caller['file'].rpartition('/')[2]}:{caller['line']})"
         )
+
+
+def last_words(output: str) -> str:
+    """After a crash, what came before Python's own long dump, and the innermost calls of the thread that crashed."""
+    before, crashed, dump = output.rpartition("Fatal Python error")
+    if not crashed:
+        return output[-_SHOWN_OUTPUT:]
+    frames = dump.partition("Current thread")[2].split("\n\n")[0].splitlines()[1 : _SHOWN_FRAMES + 1]
+    return "\n".join([before[-_SHOWN_OUTPUT:].rstrip(), crashed + dump.partition("\n")[0], *frames]).strip()
 
 
 def explain(fates: list[Fate], timeout: float) -> JobFailedError:

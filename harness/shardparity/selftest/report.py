@@ -14,7 +14,7 @@ from shardparity.selftest.faults import planted_faults
 from shardparity.selftest.trial import Bench, Trial
 
 # Each planted hang costs this long.
-DEFAULT_TIMEOUT = 30
+DEFAULT_TIMEOUT = 60
 _LEAST_SHARE_NAMED = 0.9
 _ROW = "{:<29} {:<22} {:<22} {:<12} {}"
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from shardparity.core.errors import UsageError, one_line, some_of
 from shardparity.core.training import Training
 from shardparity.parallelizers.training import step_folders
-from shardparity.parallelizers.training.merged import own_buffers, pretrained_within, save_merged
+from shardparity.parallelizers.training.merged import mergeable, own_buffers, save_merged
 from shardparity.parallelizers.training.optimizer import State
 from shardparity.parallelizers.training.weights import Weights, local, plain_name
 
@@ -39,7 +39,7 @@ class Checkpoints:
         if place == self._latest:
             return place
         self._on_first_rank(lambda: step_folders.begin(place))
-        if training.save_merged and pretrained_within(self._model) is not None:
+        if training.save_merged and mergeable(self._model, self._weights) is not None:
             save_merged(self._model, self._weights, place)
         tensors, where = self._tensors_to_save(state), {"checkpoint_id": place / step_folders.SHARDS, **self._ranks()}
         shards: Any = None

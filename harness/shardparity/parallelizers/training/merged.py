@@ -22,6 +22,14 @@ def pretrained_within(model: nn.Module) -> Any:
     return model
 
 
+def mergeable(model: nn.Module, weights: Weights) -> Any:
+    """The transformers model whose names the weights go by. A wrapper that is itself the unsplit model has none."""
+    pretrained = pretrained_within(model)
+    if pretrained is None or pretrained is model:
+        return pretrained
+    return pretrained if any(plain_name(name) in weights.names for name, _ in pretrained.named_parameters()) else None
+
+
 def own_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """The saved buffers of the modules that this rank runs. Every stage has the others too, but never updates them."""
     saved, found = model.state_dict(keep_vars=True).keys(), {}
@@ -34,7 +42,7 @@ def own_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def save_merged(model: nn.Module, weights: Weights, folder: str | Path, **options: Any) -> None:
     """Collective. The first rank writes, and an error of its is raised on all."""
-    pretrained = pretrained_within(model)
+    pretrained = mergeable(model, weights)
     if pretrained is None:
         raise UsageError(f"{type(model).__name__} is no transformers model; save it sharded, or deparallelize() it")
     own = {**weights.whole(weights.held), **{name: buffer.cpu() for name, buffer in own_buffers(model).items()}}

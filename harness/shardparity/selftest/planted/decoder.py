@@ -46,7 +46,7 @@ class SplitVocabulary:
         assert context.mesh is not None
         head = model.lm_head = _PaddedHead(model.lm_head, context.mesh)
         model.loss_function = lambda logits, labels, *_, **__: self._loss(head, labels)
-        return model
+        return _sampling_together(model)
 
     def shards(self, model: Any, context: Context) -> dict[str, Shard]:
         return {"lm_head.weight": Shard("lm_head.weight", 0, model.lm_head.tokens)}
@@ -124,13 +124,17 @@ class SamplesApart:
 
 class SamplesTogether(SamplesApart):
     def parallelize(self, model: Any, context: Context) -> Any:
-        generate = model.generate
+        return _sampling_together(super().parallelize(model, context))
 
-        def with_the_first_ranks_seed(**arguments: Any) -> Any:
-            seeds = [torch.initial_seed()]
-            dist.broadcast_object_list(seeds, 0)
-            torch.manual_seed(seeds[0])
-            return generate(**arguments)
 
-        model.generate = with_the_first_ranks_seed
-        return super().parallelize(model, context)
+def _sampling_together(model: Any) -> Any:
+    generate = model.generate
+
+    def with_the_first_ranks_seed(**arguments: Any) -> Any:
+        seeds = [torch.initial_seed()]
+        dist.broadcast_object_list(seeds, 0)
+        torch.manual_seed(seeds[0])
+        return generate(**arguments)
+
+    model.generate = with_the_first_ranks_seed
+    return model

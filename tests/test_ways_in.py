@@ -7,9 +7,12 @@ def check(shardparity, parallelizer, *words, model="BertForMaskedLM"):
     return shardparity("check", model, "--tp", 2, "--parallelizer", parallelizer, *words)
 
 
-@pytest.mark.parametrize(("split", "axis"), [("ddp", "--dp"), ("fsdp", "--fsdp"), ("tensor", "--tp")])
-def test_ordinary_splits_pass_under_torch_compile(shardparity, split, axis):
-    words = ("--parallelizer", f"ordinary:{split}", "--option", "backend=eager", "--checks", "gradients")
+@pytest.mark.parametrize(
+    ("split", "axis", "backend"),
+    [("ddp", "--dp", "eager"), ("fsdp", "--fsdp", "eager"), ("tensor", "--tp", "aot_eager")],
+)
+def test_ordinary_splits_pass_under_torch_compile(shardparity, split, axis, backend):
+    words = ("--parallelizer", f"ordinary:{split}", "--option", f"backend={backend}", "--checks", "gradients")
     assert shardparity("check", "ordinary:small", axis, 2, *words).outcomes == ["pass"]
 
 

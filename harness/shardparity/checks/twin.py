@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardparity.catalog.steadying import for_training
+from shardparity.checks.compiling import static_shapes
 from shardparity.checks.reloading import load_like, load_whole
 from shardparity.checks.subject import Subject
 from shardparity.compare.evidence import Holding, holding_of
@@ -21,7 +22,7 @@ from shardparity.compare.mesh import place_along, replica_of
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.compare.slices import Watch
 from shardparity.core.errors import PlanError
-from shardparity.core.plan import ENDS, Plan
+from shardparity.core.plan import ENDS, REPLICA_AXES, Plan
 from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.plain_function import PlainFunction
@@ -117,7 +118,10 @@ class Twin(Subject):
     def running(self, training: bool = False) -> Iterator[None]:
         """The slices that a model reads are watched in the very calls that are judged, while it is split."""
         is_serialized = any(self.context.plan.slices(end) > 1 for end in ENDS)
-        with self.watch if is_serialized and self._is_split else contextlib.nullcontext(), super().running(training):
+        watch = self.watch if is_serialized and self._is_split else contextlib.nullcontext()
+        splits_activations = self.context.plan.degrees.keys() - {"pp", *REPLICA_AXES}
+        shapes = static_shapes() if training and splits_activations else contextlib.nullcontext()
+        with watch, shapes, super().running(training):
             yield
 
     @contextlib.contextmanager

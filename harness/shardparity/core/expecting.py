@@ -24,7 +24,7 @@ from shardparity.core.files import read_toml_text, write_atomically
 from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
 
-Seen = list[tuple[Result, Environment]]
+Seen = Sequence[tuple[Result, Environment]]
 # The comments that head an entry belong to the one before it, so an entry that goes leaves this mark for its comments.
 _EMPTIED = "emptied-by-shardparity"
 _EMPTIED_TABLE = re.compile(rf"^[ \t]*\[\[[^\n]*\n{_EMPTIED} = (\d+)\n+", re.MULTILINE)

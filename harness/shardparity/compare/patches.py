@@ -37,7 +37,8 @@ def _library_attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
     every = {kind for module in model.modules() for kind in type(module).__mro__}
     classes = [kind for kind in every if kind.__module__.partition(".")[0] in _LIBRARIES]
     modules = {"torch", "torch.nn.functional", *(kind.__module__ for kind in classes)}
-    for owner in (*classes, *(sys.modules[name] for name in modules)):
+    owners: list[Any] = [*classes, *(sys.modules[name] for name in modules)]
+    for owner in owners:
         yield from ((f"{owner.__name__}.{name}", value) for name, value in list(vars(owner).items()))
 
 

@@ -54,7 +54,7 @@ def test_the_shipped_expectations_list_a_fault_of_accumulation(shardparity):
 
 def test_the_tracer(shardparity):
     words = ("--parallelizer", "torch-tracer", "--checks", "forward,generate")
-    assert shardparity("check", "GPT2LMHeadModel", *words).outcomes == ["pass", "unsupported"]
+    assert shardparity("check", "LlamaForCausalLM", *words).outcomes == ["pass", "unsupported"]
 
 
 @pytest.mark.skipif(find_spec("deepspeed") is not None, reason="DeepSpeed is installed")

@@ -19,6 +19,7 @@ from shardparity import (
 )
 from shardparity.catalog import classes
 from shardparity.catalog.build import build
+from shardparity.core.abilities import Abilities
 from shardparity.core.settings import Settings
 from shardparity.core.spec import Task
 from shardparity.inputs.make import make_batch
@@ -139,7 +140,11 @@ def test_text_is_awkward():
 
 
 def profile(**settings):
-    return Matrix(Settings(**settings), lambda job: classes.core_specs(), lacking=()).for_run().cases
+    return (
+        Matrix(Settings(**settings), lambda job: classes.core_specs(), Abilities(frozenset(), {}, (), {}))
+        .for_run()
+        .cases
+    )
 
 
 def test_the_quick_profile_has_every_family_and_task():

@@ -25,9 +25,10 @@ def for_training(model: nn.Module, dropout: float = 0.0) -> nn.Module:
 
 def use_every_expert(model: nn.Module) -> bool:
     """In a narrow dtype, rounding flips some token's experts in every run, and faults drown in that noise."""
-    for router in routers(model):
+    found = routers(model)
+    for router in found:
         vars(router)["top_k"] = router.num_experts
-    return bool(routers(model))
+    return bool(found)
 
 
 def routers(model: nn.Module) -> list[nn.Module]:

@@ -23,7 +23,7 @@ from shardparity.parallelizers.training.weights import plain_name
 
 def load_like(model: Any, load: Callable[..., nn.Module]) -> nn.Module:
     """`load` takes the settings for `from_pretrained`. What it returns is then treated as `model` had been."""
-    loaded = load(**settings_to_load(model))
+    loaded = load(dtype=model.dtype, attn_implementation=compat.attention_implementation(model))
     within = pretrained_within(loaded) or loaded
     steady_like(model, within)
     compat.name_like(model, within)
@@ -32,10 +32,6 @@ def load_like(model: Any, load: Callable[..., nn.Module]) -> nn.Module:
         if plain_name(name) in frozen:
             weight.requires_grad_(False)
     return loaded.train(model.training)
-
-
-def settings_to_load(model: Any) -> dict[str, Any]:
-    return {"dtype": model.dtype, "attn_implementation": compat.attention_implementation(model)}
 
 
 def reloaded(model: Any) -> nn.Module:

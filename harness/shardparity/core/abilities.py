@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-METHODS = ("parallelize", "from_pretrained", "deparallelize", "save_pretrained", "declines", "trainer")
+METHODS = ("parallelize", "from_pretrained", "deparallelize", "save_pretrained", "declines")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from transformers import conversion_mapping
 from transformers.utils import output_capturing
 
 CACHE_NAMES = ("cache", "past_key_values")
+_NO_ARGUMENTS = {"_out_features", "_out_indices", "out_features", "id2label", "label2id", "dtype", "torch_dtype"}
 
 
 def cache_argument(model: nn.Module) -> str | None:
@@ -20,11 +21,19 @@ def cache_argument(model: nn.Module) -> str | None:
     return next((name for name in CACHE_NAMES if name in parameters), None)
 
 
-def config_fields(config_class: type) -> list[str]:
-    """The fields that a config's constructor takes, as opposed to those that it derives."""
-    if dataclasses.is_dataclass(config_class):
-        return [field.name for field in dataclasses.fields(config_class)]
-    return list(inspect.signature(config_class).parameters)
+def constructor_arguments(config: Any) -> dict[str, Any]:
+    """What a config's constructor takes, as opposed to what it derives, with this config's values."""
+    kinds = [kind for kind in type(config).__mro__ if issubclass(kind, transformers.PretrainedConfig)]
+    names = [field.name for field in dataclasses.fields(config)] if dataclasses.is_dataclass(config) else []
+    names += [
+        name
+        for kind in kinds
+        for name in inspect.signature(kind).parameters
+        if hasattr(type(config), name) or name in vars(config)
+    ]
+    names += [name for name, value in vars(config).items() if isinstance(value, transformers.PretrainedConfig)]
+    names += ["out_indices"] if "_out_indices" in vars(config) else []
+    return {name: config_value(config, name) for name in names if name not in _NO_ARGUMENTS}
 
 
 def config_value(config: Any, name: str) -> Any:

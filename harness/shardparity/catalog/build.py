@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardparity.catalog.checkpoints import load_checkpoint, read_config
-from shardparity.catalog.classes import load_class
+from shardparity.catalog.checkpoints import checkpoint_config, load_checkpoint
+from shardparity.catalog.configs import class_of
 from shardparity.catalog.custom import call_factory
 from shardparity.catalog.recipes import recipe_for
 from shardparity.catalog.tiny import tiny_config
@@ -44,9 +44,9 @@ def build(
         else:
             # Only eager attention returns its weights, which are part of the whole output.
             built = Built(_tiny_model(spec, seed, attention or "eager", growth, is_narrow))
-            if is_narrow and (held := recipe_for(spec.model_type, spec.class_name).narrow):
+            if is_narrow and (held := recipe_for(spec.model_type, spec.class_name, spec.recipes).narrow):
                 built.notes.append(f"since rounding would flip a hard choice in this dtype, the config has {held}")
-    if spec.source is not Source.TINY and (neutral := neutral_weights(built.model)):
+    if not spec.is_tiny and (neutral := neutral_weights(built.model)):
         enliven(built.model, seed, only=set(neutral))
         built.notes.append(f"redrawn, since all zeros or all ones would hide faults: {some_of(neutral)}")
     built.model.eval()
@@ -65,17 +65,14 @@ def skeleton(spec: ModelSpec) -> nn.Module:
     """The model's modules and shapes, where they can be had without its weights."""
     if spec.source is Source.FUNCTION:
         return build(spec).model
-    model_class = load_class(spec.class_name)
-    if spec.is_checkpoint:
-        config = read_config(spec.location, spec.source)
-    else:
-        config = tiny_config(spec, model_class.config_class)
+    model_class = class_of(spec)
+    config = checkpoint_config(spec) if spec.is_checkpoint else tiny_config(spec, model_class.config_class)
     with torch.device("meta"):
         return _construct(model_class, config, "eager")
 
 
 def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: int, is_narrow: bool) -> nn.Module:
-    model_class = load_class(spec.class_name)
+    model_class = class_of(spec)
 
     def construct() -> nn.Module:
         return _construct(model_class, tiny_config(spec, model_class.config_class, growth, is_narrow), attention)

@@ -1,5 +1,6 @@
 """Enumerates model classes from transformers' own auto mappings."""
 
+import inspect
 import re
 from functools import cache
 from typing import Any
@@ -11,32 +12,36 @@ from shardparity.core.errors import UnavailableError, one_line
 from shardparity.core.files import read_fixture
 from shardparity.core.spec import ModelSpec, Task
 
-_MAPPINGS = {
-    Task.SPEECH_SEQ2SEQ: "MODEL_FOR_SPEECH_SEQ_2_SEQ",
-    Task.SEQ2SEQ_LM: "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
-    Task.CAUSAL_LM: "MODEL_FOR_CAUSAL_LM",
-    Task.MASKED_LM: "MODEL_FOR_MASKED_LM",
-    Task.SEQUENCE_CLASSIFICATION: "MODEL_FOR_SEQUENCE_CLASSIFICATION",
-    Task.TOKEN_CLASSIFICATION: "MODEL_FOR_TOKEN_CLASSIFICATION",
-    Task.QUESTION_ANSWERING: "MODEL_FOR_QUESTION_ANSWERING",
-    Task.MULTIPLE_CHOICE: "MODEL_FOR_MULTIPLE_CHOICE",
-    Task.NEXT_SENTENCE: "MODEL_FOR_NEXT_SENTENCE_PREDICTION",
-    Task.IMAGE_CLASSIFICATION: "MODEL_FOR_IMAGE_CLASSIFICATION",
-    Task.AUDIO_CLASSIFICATION: "MODEL_FOR_AUDIO_CLASSIFICATION",
-    Task.CTC: "MODEL_FOR_CTC",
-    Task.PRETRAINING: "MODEL_FOR_PRETRAINING",
-    Task.BASE: "MODEL",
+# A class that takes images and sound beside text is filed under that, whatever else lists it.
+_FIRST = (Task.IMAGE_TEXT_TO_TEXT, Task.MULTIMODAL_LM)
+_LAST = (Task.BASE, Task.OTHER)
+_ORDER = [*_FIRST, *(task for task in Task if task not in _FIRST + _LAST), *_LAST]
+_MAPPING = re.compile(r"MODEL(?:_FOR_(\w+))?_MAPPING_NAMES")
+_SPELLINGS = {
+    None: Task.BASE,
+    "SPEECH_SEQ_2_SEQ": Task.SPEECH_SEQ2SEQ,
+    "SEQ_TO_SEQ_CAUSAL_LM": Task.SEQ2SEQ_LM,
+    "NEXT_SENTENCE_PREDICTION": Task.NEXT_SENTENCE,
+    "VISION_2_SEQ": Task.IMAGE_TEXT_TO_TEXT,
 }
 
 
 @cache
 def specs_by_type() -> dict[str, tuple[ModelSpec, ...]]:
+    """From every auto mapping. A type's classes come in the order of their tasks."""
+    matches = filter(None, map(_MAPPING.fullmatch, dir(modeling_auto)))
+    mappings = {match[0]: _SPELLINGS.get(match[1]) or Task.__members__.get(match[1], Task.OTHER) for match in matches}
     found: dict[str, dict[str, ModelSpec]] = {}
-    for task in Task:
-        for model_type, names in getattr(modeling_auto, f"{_MAPPINGS[task]}_MAPPING_NAMES").items():
+    for mapping, task in sorted(mappings.items(), key=lambda item: _ORDER.index(item[1])):
+        for model_type, names in getattr(modeling_auto, mapping).items():
             for name in [names] if isinstance(names, str) else names:
                 found.setdefault(model_type, {}).setdefault(name, ModelSpec(name, model_type, task))
     return {model_type: tuple(specs.values()) for model_type, specs in sorted(found.items())}
+
+
+def leading_specs() -> list[ModelSpec]:
+    """For each type the class that stands for it: the first, which has a head and all modalities if any has."""
+    return [specs[0] for specs in specs_by_type().values()]
 
 
 @cache
@@ -49,7 +54,7 @@ def specs_by_class() -> dict[str, ModelSpec]:
 
 def core_specs() -> list[ModelSpec]:
     families = read_fixture("families.toml")["core"]
-    return [spec for family in families for spec in specs_by_type().get(family, ())]
+    return [spec for family in families for spec in specs_by_type().get(family, ()) if spec.task.is_core]
 
 
 def task_of(model_class: type) -> Task:
@@ -58,11 +63,19 @@ def task_of(model_class: type) -> Task:
     return next((known[base.__name__].task for base in model_class.__mro__ if base.__name__ in known), Task.BASE)
 
 
+def shifts_labels(model_class: Any) -> bool:
+    """Its loss is for predicting each token of its input from those before it."""
+    return task_of(model_class).decodes and "decoder_input_ids" not in inspect.signature(model_class.forward).parameters
+
+
 def load_class(name: str) -> Any:
     try:
-        return getattr(transformers, name)
+        found = getattr(transformers, name)
     except (AttributeError, ImportError) as error:
         raise UnavailableError(f"transformers cannot load {name}: {one_line(error)}") from error
+    if getattr(found, "is_dummy", False):
+        raise UnavailableError(f"{name} needs an optional package: {', '.join(map(str, found._backends))}")
+    return found
 
 
 def find_class(name: str) -> ModelSpec | None:

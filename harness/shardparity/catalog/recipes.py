@@ -1,37 +1,40 @@
-"""Per-model data, for what cannot be derived."""
+"""Finds the recipe of a model: the shipped one, with the user's laid over it."""
 
-import copy
+import json
 from functools import cache, reduce
-from operator import getitem
 from typing import Any
 
-from pydantic import Field
-
 from shardparity.core.files import read_fixture
-from shardparity.core.section import Section
+from shardparity.core.recipe import Recipe
 
-
-class Recipe(Section):
-    config: dict[str, Any] = Field(default_factory=dict)
-    narrow: dict[str, Any] = Field(default_factory=dict)
-    length: int = 13
-    fixed_length: bool = False
-    binary_labels: bool = False
-    grows: tuple[str, ...] = ()
-
-    def grown(self, growth: int, is_narrow: bool = False) -> dict[str, Any]:
-        """A copy of `config`, with the lists of widths that `grows` names multiplied."""
-        config = copy.deepcopy(self.config | (self.narrow if is_narrow else {}))
-        for path in self.grows:
-            *tables, name = path.split(".")
-            owner = reduce(getitem, tables, config)
-            owner[name] = [size * growth for size in owner[name]]
-        return config
+_FILES = (
+    "recipes/core.toml",
+    "recipes/language.toml",
+    "recipes/vision.toml",
+    "recipes/audio.toml",
+    "recipes/multimodal.toml",
+)
 
 
 @cache
-def recipe_for(model_type: str, class_name: str) -> Recipe:
-    tables = read_fixture("recipes.toml")
-    family, own = tables.get(model_type, {}), tables.get(class_name, {})
-    config = family.get("config", {}) | own.get("config", {})
-    return Recipe.parse(family | own | {"config": config}, f"the recipe for {class_name}")
+def shipped_recipes() -> dict[str, Any]:
+    return {name: table for file in _FILES for name, table in read_fixture(file).items()}
+
+
+@cache
+def recipe_for(model_type: str, class_name: str = "", own: str = "") -> Recipe:
+    """`own` is the user's recipes, as JSON. The class's table is laid over the type's."""
+    sources = (shipped_recipes(), json.loads(own or "{}"))
+    tables = (_resolved(source.get(name, {})) for source in sources for name in (model_type, class_name))
+    return Recipe.parse(reduce(overlaid, tables), f"the recipe for {class_name or model_type}")
+
+
+def _resolved(table: dict[str, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in table.items() if key != "like"}
+    return overlaid(_resolved(shipped_recipes()[table["like"]]), own) if "like" in table else own
+
+
+def overlaid(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """Tables within are merged too."""
+    both = (key for key, value in upper.items() if isinstance(value, dict) and isinstance(lower.get(key), dict))
+    return lower | upper | {key: overlaid(lower[key], upper[key]) for key in both}

@@ -1,14 +1,17 @@
 """Decides what a MODEL argument means."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from shardparity import compat
 from shardparity.catalog import classes
-from shardparity.catalog.checkpoints import checkpoint_spec
+from shardparity.catalog.checkpoints import require_files
+from shardparity.catalog.configs import with_class
 from shardparity.catalog.custom import function_reading
 from shardparity.core.errors import UsageError, nearest
-from shardparity.core.spec import ModelSpec, Reading, Source
+from shardparity.core.settings import Settings
+from shardparity.core.spec import ModelSpec, Reading, Source, Task
 
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -16,7 +19,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _OWNERLESS_HUB_ID = re.compile(r"[a-z][a-z\d.]*[-\d][a-zA-Z\d.-]*")
 
 
-def resolve(model: str, class_name: str | None = None) -> Reading:
+def resolve(model: str, class_name: str | None = None, settings: Settings | None = None) -> Reading:
     """A model type or class wins over a folder of the same name, which `./name` selects."""
     path = Path(model).expanduser()
     if tiny := _tiny_reading(model):
@@ -24,25 +27,32 @@ def resolve(model: str, class_name: str | None = None) -> Reading:
             raise UsageError(f"--class goes with a hub id or a folder; for a tiny model, run: check {class_name}")
         shadowed = f" (write ./{model} for the folder)" if path.is_dir() else ""
         return Reading(tiny.description + shadowed, tiny.specs)
-    if model and path.is_dir():
-        return checkpoint_reading(str(path), class_name)
+    if (model and path.is_dir()) or (path.is_file() and settings and settings.shrink):
+        return checkpoint_reading(str(path), class_name, settings)
     if path.is_file():
-        raise UsageError(f"{model} is a file; give the folder that holds config.json and the weights")
+        raise UsageError(f"{model} is a file; give the folder that holds it and the weights, or add --shrink")
     if _FUNCTION.fullmatch(model):
         if class_name:
             raise UsageError("--class goes with a hub id or a folder; a function builds its own class, so drop it")
         return function_reading(model)
     if _HUB_ID.fullmatch(model):
-        return checkpoint_reading(model, class_name)
+        return checkpoint_reading(model, class_name, settings)
     if _OWNERLESS_HUB_ID.fullmatch(model) and not _nearest_name(model, cutoff=0.85):
-        return checkpoint_reading(model, class_name)
+        return checkpoint_reading(model, class_name, settings)
     raise UsageError(f"unknown model '{model}'; {_advice(model)}")
 
 
-def checkpoint_reading(location: str, class_name: str | None) -> Reading:
-    spec = checkpoint_spec(location, class_name)
-    kind = "a folder" if spec.source is Source.FOLDER else "a hub id"
-    return Reading(f"{kind}: {spec.class_name} with its real weights", (spec,))
+def checkpoint_reading(location: str, class_name: str | None, settings: Settings | None = None) -> Reading:
+    settings, path = settings or Settings(), Path(location)
+    source = Source.SHRUNK if settings.shrink else Source.FOLDER if path.is_dir() else Source.HUB
+    if path.is_dir():
+        require_files(path, needs_weights=not settings.shrink)
+    spec = ModelSpec("", "", Task.BASE, source, path.as_posix() if path.exists() else location)
+    spec = with_class(replace(spec, layers=settings.layers, runs_remote_code=settings.trust_remote_code), class_name)
+    kind = "a folder" if path.is_dir() else "a config file" if path.is_file() else "a hub id"
+    weights = f"the real weights of its first {spec.layers} layers" if spec.layers else "its real weights"
+    form = ", shrunk from its config, with seeded weights" if settings.shrink else f" with {weights}"
+    return Reading(f"{kind}: {spec.class_name}{form}", (spec,))
 
 
 def all_specs() -> list[ModelSpec]:

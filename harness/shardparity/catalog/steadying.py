@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 
 _RATE = re.compile(r"drop|jitter|^mask_(time|feature)_prob$")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
@@ -33,6 +33,14 @@ def use_every_expert(model: nn.Module) -> bool:
 
 def routers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if {"top_k", "num_experts"} <= vars(module).keys()]
+
+
+def without_router_loss(model: Any) -> dict[str, bool]:
+    """Arguments for a cached step. That loss takes the mask of the whole text for the mask of the one new token."""
+    has_one = isinstance(model, PreTrainedModel) and getattr(
+        model.config.get_text_config(), "output_router_logits", False
+    )
+    return {"output_router_logits": False} if has_one else {}
 
 
 def steady_like(source: nn.Module, model: nn.Module) -> None:

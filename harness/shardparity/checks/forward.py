@@ -8,6 +8,7 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from shardparity import compat
+from shardparity.catalog.steadying import without_router_loss
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import OPAQUE, Measured, Observation, flatten, main_value
 from shardparity.compare.padding import padded_positions, padded_rows
@@ -47,7 +48,7 @@ def observe(subject: Subject) -> Observation:
         output = subject.optionally("return its hidden states", lambda: run("states", inputs | extras))
         cache = getattr(output, cache_name or "", None)
         if subject.task.decodes and cache_name and isinstance(cache, Cache):
-            step = _one_more_token(inputs) | caching | {cache_name: cache}
+            step = _one_more_token(inputs) | caching | {cache_name: cache} | without_router_loss(model)
             subject.optionally("take a cached step", lambda: run("next_step", step))
     return seen
 

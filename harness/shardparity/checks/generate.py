@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from shardparity.catalog.steadying import without_router_loss
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Measured, Observation, to_host
 from shardparity.compare.padding import padded_rows
@@ -37,6 +38,7 @@ def observe(subject: Subject) -> Observation:
     if not (subject.task.decodes and getattr(model, "can_generate", bool)()):
         raise UnavailableError(f"{type(model).__name__} does not generate")
     seen, tokens, own_generate = Observation(), _special_tokens(model), type(model).generate
+    tokens |= without_router_loss(model)
     twin = subject.split(model)
     generate = getattr(twin, "generate", None) or getattr(
         pretrained_within(twin) if _is_ddp(twin) else None, "generate", None

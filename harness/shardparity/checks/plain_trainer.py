@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from shardparity.catalog.classes import task_of
-from shardparity.core.spec import Task
+from shardparity.catalog.classes import shifts_labels
 from shardparity.core.training import Training
 from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.parallelizers.training.microbatches import Microbatch, label_count
@@ -72,9 +71,7 @@ class PlainTrainer:
             return self._loss(self._model(**microbatch), microbatch)
 
     def _shares(self, microbatches: Sequence[Microbatch]) -> list[float]:
-        counts = [
-            label_count(each, task_of(type(pretrained_within(self._model))) is Task.CAUSAL_LM) for each in microbatches
-        ]
+        counts = [label_count(each, shifts_labels(type(pretrained_within(self._model)))) for each in microbatches]
         return [count / max(1, sum(counts)) for count in counts]
 
     def _mean(self, microbatches: Sequence[Microbatch], losses: list[float]) -> Losses:

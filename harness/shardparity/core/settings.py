@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Validati
 from shardparity.core.errors import way_out
 from shardparity.core.own_models import TARGET
 from shardparity.core.plan import Plan
+from shardparity.core.recipe import Recipe
 from shardparity.core.samples import Samples, beside_config
 from shardparity.core.section import CommaSeparated, Integer, Number, Section, folded
 from shardparity.core.training import GENTLE, Training
@@ -87,6 +88,11 @@ class Settings(Section):
     expectations: Annotated[str, Field(min_length=1)] | None = None
     diagnosis: bool = True
     repro: Annotated[str, Field(min_length=1)] | None = None
+
+    shrink: bool = False
+    layers: Annotated[Integer, Field(ge=1)] | None = None
+    trust_remote_code: bool = False
+    recipes: dict[str, Recipe] = Field(default_factory=dict)
 
     training: Training = Training()
     samples: Samples = Samples()

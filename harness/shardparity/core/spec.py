@@ -9,6 +9,7 @@ class Source(StrEnum):
     HUB = "hub"
     FOLDER = "folder"
     FUNCTION = "function"
+    SHRUNK = "shrunk"
 
 
 class Task(StrEnum):
@@ -28,10 +29,41 @@ class Task(StrEnum):
     CTC = "ctc"
     PRETRAINING = "pretraining"
     BASE = "base"
+    IMAGE_TEXT_TO_TEXT = "image-text-to-text"
+    MULTIMODAL_LM = "multimodal-lm"
+    VIDEO_CLASSIFICATION = "video-classification"
+    OBJECT_DETECTION = "object-detection"
+    ZERO_SHOT_OBJECT_DETECTION = "zero-shot-object-detection"
+    SEMANTIC_SEGMENTATION = "semantic-segmentation"
+    INSTANCE_SEGMENTATION = "instance-segmentation"
+    UNIVERSAL_SEGMENTATION = "universal-segmentation"
+    DEPTH_ESTIMATION = "depth-estimation"
+    MASKED_IMAGE_MODELING = "masked-image-modeling"
+    DOCUMENT_QUESTION_ANSWERING = "document-question-answering"
+    VISUAL_QUESTION_ANSWERING = "visual-question-answering"
+    TABLE_QUESTION_ANSWERING = "table-question-answering"
+    AUDIO_FRAME_CLASSIFICATION = "audio-frame-classification"
+    TEXT_TO_SPECTROGRAM = "text-to-spectrogram"
+    TEXT_TO_WAVEFORM = "text-to-waveform"
+    TIME_SERIES_PREDICTION = "time-series-prediction"
+    TIME_SERIES_CLASSIFICATION = "time-series-classification"
+    TIME_SERIES_REGRESSION = "time-series-regression"
+    OTHER = "other"
+    """That of any further auto mapping."""
+
+    @property
+    def is_core(self) -> bool:
+        return list(Task).index(self) <= list(Task).index(Task.BASE)
 
     @property
     def decodes(self) -> bool:
-        return self in (Task.CAUSAL_LM, Task.SEQ2SEQ_LM, Task.SPEECH_SEQ2SEQ)
+        return self in (
+            Task.CAUSAL_LM,
+            Task.SEQ2SEQ_LM,
+            Task.SPEECH_SEQ2SEQ,
+            Task.IMAGE_TEXT_TO_TEXT,
+            Task.MULTIMODAL_LM,
+        )
 
 
 @dataclass(frozen=True)
@@ -44,6 +76,15 @@ class ModelSpec:
     """The hub id, the folder, `module:function` or the user's name for it. A tiny model has none."""
     factory: bytes | None = field(default=None, repr=False)
     """The pickled function that builds it, where `location` is only a name for that."""
+    layers: int | None = None
+    """How many of a checkpoint's layers are kept."""
+    runs_remote_code: bool = False
+    recipes: str = field(default="", repr=False)
+    """The user's own, as JSON."""
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.source in (Source.TINY, Source.SHRUNK)
 
     @property
     def is_checkpoint(self) -> bool:

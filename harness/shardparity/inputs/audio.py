@@ -1,5 +1,6 @@
 """Synthesized sound, and audio inputs for a model that has no feature extractor."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,23 @@ import torch
 from numpy.typing import NDArray
 
 from shardparity.core.seeds import derive_seed
-from shardparity.inputs.batch import Arguments, Request, ragged_mask
+from shardparity.inputs.batch import Arguments, Form, Request, ragged_mask
 
 Waveform = NDArray[np.float32]
 RATE = 16_000
 FRAMES = 29
 """How many steps the encoder should see: room for a CTC label in the shortest row."""
+_CODEC_FRAMES = 6
+_BINS = (
+    "input_feat_per_channel",
+    "feature_projection_input_dim",
+    "num_mel_bins",
+    "input_feat_size",
+    "input_dim",
+    "input_size",
+    "feature_size",
+)
+_MASKS = ("input_features_mask", "feature_attention_mask", "padding_mask", "audio_attention_mask", "audio_mel_mask")
 
 
 def synthesize(lengths: list[int], rate: int, seed: int) -> list[Waveform]:
@@ -29,26 +41,59 @@ def synthesize(lengths: list[int], rate: int, seed: int) -> list[Waveform]:
     return clips
 
 
+def forms(request: Request) -> list[Form]:
+    if request.takes("input_values"):
+        return [waveforms, _channels, partial(_spectra, name="input_values")]
+    if not (name := next(filter(request.takes, ("input_features", "audio_mel")), None)):
+        return []
+    spectra = [
+        partial(_spectra, name=name, frames=frames, by_bin=by_bin) for frames in (None, 100) for by_bin in (False, True)
+    ]
+    return [_fixed_spectra] * bool(request.setting("num_mel_bins", of="audio")) + spectra
+
+
 def waveforms(request: Request) -> Arguments:
-    length = (FRAMES + request.extra_length) * int(np.prod(request.setting("conv_stride", default=[64])))
+    strides = request.setting("conv_stride", default=[64], of="audio")
+    length = (FRAMES + request.extra_length) * int(np.prod(strides))
     mask = ragged_mask(request.rows, length)
-    clips = torch.from_numpy(np.stack(synthesize([length] * request.rows, RATE, request.seed)))
-    return {"input_values": clips / clips.std() * mask, "attention_mask": mask}
+    return {"input_values": _sound(request, length) * mask} | _masks(request, mask)
 
 
-def spectra(request: Request) -> Arguments:
-    """Log spectra, in the layout that the config implies."""
-    if bins := request.setting("num_mel_bins"):
-        # Such an encoder takes one fixed length, which its stride of two halves.
-        frames = 2 * request.setting("max_source_positions", default=FRAMES)
-        return {"input_features": _log_spectra(request, bins, frames)}
-    frames = 2 * (FRAMES + request.extra_length) + 1
+def _channels(request: Request) -> Arguments:
+    """As a codec takes them: a channel axis, and a whole number of its frames."""
+    ratios = request.setting("upsampling_ratios", "downsampling_ratios", default=[320], of="audio")
+    length, channels = int(np.prod(ratios)) * _CODEC_FRAMES, request.setting("audio_channels", default=1, of="audio")
+    values = torch.stack([_sound(request, length).roll(channel, 1) for channel in range(channels)], 1)
+    return {"input_values": values} | _masks(request, torch.ones(request.rows, length, dtype=torch.long))
+
+
+def _fixed_spectra(request: Request) -> Arguments:
+    """Such an encoder takes one length, which its stride of two halves."""
+    frames = 2 * request.setting("max_source_positions", default=FRAMES, of="audio")
+    spectra = _log_spectra(request, request.setting("num_mel_bins", of="audio"), frames)
+    masks = _masks(request, torch.ones(request.rows, frames, dtype=torch.long))
+    return {"input_features": spectra} | {name: mask for name, mask in masks.items() if name != "attention_mask"}
+
+
+def _spectra(request: Request, name: str, frames: int | None = None, by_bin: bool = False) -> Arguments:
+    frames = frames or request.setting("max_length" if name == "input_values" else "", of="audio")
+    frames = frames or 2 * (FRAMES + request.extra_length) + 1
     mask = ragged_mask(request.rows, frames)
-    bins = request.setting("input_feat_per_channel", "feature_projection_input_dim", default=80)
-    return {
-        "input_features": _log_spectra(request, bins, frames).mT * mask[..., None],
-        "attention_mask": mask,
-    }
+    masks = _masks(request, mask)
+    spectra = _log_spectra(request, request.setting(*_BINS, default=80, of="audio"), frames) * mask[:, None]
+    return {name: spectra if by_bin else spectra.mT.contiguous()} | masks
+
+
+def _masks(request: Request, mask: torch.Tensor) -> Arguments:
+    """Beside text, the plain mask is the text's, and every row's sound takes up as many tokens."""
+    if request.takes("input_ids"):
+        return dict.fromkeys(_MASKS, mask.fill_(1))
+    return dict.fromkeys(("attention_mask", *_MASKS), mask)
+
+
+def _sound(request: Request, length: int) -> torch.Tensor:
+    clips = torch.from_numpy(np.stack(synthesize([length] * request.rows, RATE, request.seed)))
+    return clips / clips.std()
 
 
 def encoder_frames(request: Request, inputs: Arguments) -> torch.Tensor:

@@ -1,15 +1,19 @@
 """A batch, and what the modules that fill it need to know."""
 
 import inspect
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PretrainedConfig
 
-from shardparity.catalog.recipes import Recipe, recipe_for
+from shardparity import compat
+from shardparity.catalog.recipes import recipe_for
+from shardparity.core.recipe import Recipe
 from shardparity.core.seeds import derive_seed
 from shardparity.core.spec import Task
 
@@ -19,6 +23,11 @@ ROWS = 5
 CHECKPOINT_ROWS = 3
 IGNORED = -100
 Arguments = dict[str, Any]
+_SUB_CONFIGS = {
+    "text": ("text", "llm", "language"),
+    "image": ("vis", "vit", "image"),
+    "audio": ("audio", "encoder", "speech"),
+}
 _INDICES_INTO_THE_BATCH = {"sampled_negative_indices"}
 
 
@@ -28,6 +37,8 @@ class Batch:
     labels: Arguments = field(default_factory=dict)
     """The arguments that make the model return a loss."""
     notes: list[str] = field(default_factory=list)
+    flat: frozenset[str] = frozenset()
+    """The arguments that have several entries for each row, end to end, as an image's patches are."""
 
     @property
     def labelled(self) -> Arguments:
@@ -35,33 +46,30 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        tensors = (leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim)
-        return len(next(tensors, ()))
+        by_row = [value for name, value in self.inputs.items() if name not in self.flat]
+        return len(next((leaf for leaf in tree_leaves(by_row) if isinstance(leaf, torch.Tensor) and leaf.ndim), ()))
 
     def dealt(self, replica: int, replicas: int) -> "Batch":
         """One replica's rows. Replicas may get unequal numbers of them."""
-        rows = self.rows
         if replicas == 1:
             return self
-
-        def deal(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor[replica::replicas].clone() if tensor.shape[:1] == (rows,) else tensor
-
-        inputs, labels = tree_map_only(torch.Tensor, deal, (self.inputs, self.labels))
-        for name in _INDICES_INTO_THE_BATCH & labels.keys():
-            own, length = labels[name].shape[:2]
-            labels[name] = labels[name] % length + length * torch.arange(own)[:, None, None]
-        return Batch(inputs, labels, self.notes)
+        batch = self._by_rows(lambda tensor: tensor[replica::replicas].clone())
+        for name in _INDICES_INTO_THE_BATCH & batch.labels.keys():
+            own, length = batch.labels[name].shape[:2]
+            batch.labels[name] = batch.labels[name] % length + length * torch.arange(own)[:, None, None]
+        return batch
 
     def rolled(self, shift: int) -> "Batch":
         """The rows in another order: the same shapes, with other contents and padding in every place."""
+        return self._by_rows(lambda tensor: tensor.roll(shift, 0))
+
+    def _by_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         rows = self.rows
-
-        def roll(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.roll(shift, 0) if tensor.shape[:1] == (rows,) else tensor
-
-        inputs, labels = tree_map_only(torch.Tensor, roll, (self.inputs, self.labels))
-        return Batch(inputs, labels, self.notes)
+        inputs, labels = tree_map_only(
+            torch.Tensor, lambda each: change(each) if each.shape[:1] == (rows,) else each, (self.inputs, self.labels)
+        )
+        inputs |= {name: change(self.inputs[name].unflatten(0, (rows, -1))).flatten(0, 1) for name in self.flat}
+        return replace(self, inputs=inputs, labels=labels)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Batch":
         """A copy that shares nothing with this batch, since some models write into their inputs."""
@@ -70,7 +78,7 @@ class Batch:
             return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
         inputs, labels = tree_map_only(torch.Tensor, convert, (self.inputs, self.labels))
-        return Batch(inputs, labels, self.notes)
+        return replace(self, inputs=inputs, labels=labels)
 
 
 @dataclass
@@ -83,6 +91,7 @@ class Request:
     rows: int = ROWS
     number: int = 0
     """Which batch of a stream it is. Later ones have other lengths, and take later samples."""
+    recipes: str = ""
 
     @cached_property
     def config(self) -> Any:
@@ -90,11 +99,11 @@ class Request:
 
     @cached_property
     def recipe(self) -> Recipe:
-        return recipe_for(self.config.model_type, type(self.model).__name__)
+        return recipe_for(self.config.model_type, type(self.model).__name__, self.recipes)
 
     @cached_property
     def _parameters(self) -> set[str]:
-        return set(inspect.signature(self.model.forward).parameters)
+        return set(inspect.signature(self.model.forward).parameters) - set(self.recipe.omit)
 
     @property
     def extra_length(self) -> int:
@@ -106,10 +115,10 @@ class Request:
     def accepted(self, arguments: Arguments) -> Arguments:
         return {name: value for name, value in arguments.items() if self.takes(name)}
 
-    def setting(self, *names: str, default: Any = None) -> Any:
-        """The first of these config fields that is set, here or in a sub-config."""
-        parts = [getattr(self.config, name, None) for name in getattr(self.config, "sub_configs", {})]
-        values = (getattr(config, name, None) for config in [self.config, *parts] for name in names)
+    def setting(self, *names: str, default: Any = None, of: str = "text") -> Any:
+        """The first of these config fields that is set. The sub-configs `of` a modality are asked before the others."""
+        configs = sorted(_configs(self.config, ""), key=lambda found: _preference(found[0], of))
+        values = (compat.config_value(config, name) for _, config in configs for name in names)
         return next((value for value in values if value is not None), default)
 
     def generator(self, purpose: str) -> torch.Generator:
@@ -120,6 +129,22 @@ class Request:
 
     def normal(self, purpose: str, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self.generator(purpose), dtype=torch.float32)
+
+
+Form = Callable[[Request], Arguments]
+"""One way in which models take a modality."""
+
+
+def _configs(config: Any, path: str) -> Iterator[tuple[str, Any]]:
+    yield path, config
+    for name, value in vars(config).items():
+        if isinstance(value, PretrainedConfig):
+            yield from _configs(value, f"{path}.{name}")
+
+
+def _preference(path: str, modality: str) -> tuple[int, int]:
+    is_its_own = any(word in path for word in _SUB_CONFIGS[modality])
+    return (0 if not path and modality == "text" else 1 if is_its_own else 2 if not path else 3), path.count(".")
 
 
 def ragged_mask(rows: int, length: int, left_padding: bool = False) -> torch.Tensor:

@@ -13,11 +13,11 @@ def make_labels(request: Request, inputs: Arguments, targets: torch.Tensor | Non
     """`targets` are the tokens that a decoder or a CTC head should produce, with IGNORED for padding."""
     rows = request.rows
     match request.task:
-        case Task.SEQ2SEQ_LM | Task.SPEECH_SEQ2SEQ:
+        case task if task.decodes and targets is not None:
             return {"labels": targets}
         case Task.CTC:
             return {"labels": _spelled(request)}
-        case Task.CAUSAL_LM:
+        case task if task.decodes:
             # A row's first token after left padding would be predicted from a padded position.
             real = inputs["attention_mask"].bool()
             return {"labels": inputs["input_ids"].masked_fill(~(real & real.roll(1, dims=1)), IGNORED)}
@@ -26,7 +26,7 @@ def make_labels(request: Request, inputs: Arguments, targets: torch.Tensor | Non
         case Task.TOKEN_CLASSIFICATION:
             tags = request.integers("tags", 0, request.config.num_labels, *inputs["input_ids"].shape)
             return {"labels": tags.masked_fill(inputs["attention_mask"] == 0, IGNORED)}
-        case Task.QUESTION_ANSWERING if request.takes("start_positions"):
+        case Task.QUESTION_ANSWERING | Task.DOCUMENT_QUESTION_ANSWERING if request.takes("start_positions"):
             return _answer_spans(inputs)
         case Task.QUESTION_ANSWERING:
             return {"labels": _classes(rows, request.setting("num_qa_labels", "num_labels"))}
@@ -34,9 +34,22 @@ def make_labels(request: Request, inputs: Arguments, targets: torch.Tensor | Non
             return {"labels": _classes(rows, text.CHOICES)}
         case Task.NEXT_SENTENCE:
             return {"labels": _classes(rows, 2)}
-        case Task.SEQUENCE_CLASSIFICATION | Task.IMAGE_CLASSIFICATION | Task.AUDIO_CLASSIFICATION:
+        case (
+            Task.SEQUENCE_CLASSIFICATION
+            | Task.IMAGE_CLASSIFICATION
+            | Task.AUDIO_CLASSIFICATION
+            | Task.VIDEO_CLASSIFICATION
+        ):
             return {"labels": _row_labels(request)}
-        case Task.BASE:
+        case Task.SEMANTIC_SEGMENTATION:
+            return {
+                "labels": request.integers(
+                    "regions", 0, request.config.num_labels, rows, *inputs["pixel_values"].shape[-2:]
+                )
+            }
+        case Task.TIME_SERIES_CLASSIFICATION:
+            return {"target_values": _classes(rows, request.setting("num_targets"))}
+        case _:
             return {"return_loss": True}
 
 

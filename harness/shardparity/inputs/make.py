@@ -1,15 +1,38 @@
 """Puts a batch together from whichever modalities the model's `forward` takes."""
 
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+from weakref import WeakKeyDictionary
+
+import torch
 from torch import nn
 
 from shardparity.catalog.classes import task_of
-from shardparity.core.errors import UnavailableError
+from shardparity.core.errors import UnavailableError, UsageError, one_line
 from shardparity.core.samples import Samples
 from shardparity.core.spec import ModelSpec, Task
-from shardparity.inputs import audio, image, regions, text
-from shardparity.inputs.batch import CHECKPOINT_ROWS, IGNORED, ROWS, Arguments, Batch, Request
+from shardparity.inputs import audio, image, others, placeholders, regions, series, text
+from shardparity.inputs.batch import CHECKPOINT_ROWS, IGNORED, ROWS, Arguments, Batch, Form, Request
 from shardparity.inputs.labels import make_labels
 from shardparity.inputs.processors import Processors
+
+_MODALITIES = {"image": image.forms, "audio": audio.forms, "series": series.forms}
+
+
+@dataclass
+class _Way:
+    """How one model takes its inputs. A signature gives their names, and only a trial gives their layout."""
+
+    forms: dict[str, Form]
+    placeholders: dict[str, int] = field(default_factory=dict)
+    has_labels: bool = True
+    notes: list[str] = field(default_factory=list)
+
+
+_ways: WeakKeyDictionary[nn.Module, _Way] = WeakKeyDictionary()
 
 
 def make_batch(
@@ -24,38 +47,112 @@ def make_batch(
     """`rows` are for each replica. `number` says which batch of a stream it is."""
     # By default, two rows for each replica and one more, so that they get unequal numbers.
     rows = rows * replicas if rows else max(CHECKPOINT_ROWS if spec.is_checkpoint else ROWS, 2 * replicas + 1)
-    request = Request(model, spec.task, seed + number, rows, number)
-    processors = Processors(request, spec.location, samples or Samples()) if spec.is_checkpoint else None
-    return _assemble(request, processors)
+    request = Request(model, spec.task, seed + number, rows, number, spec.recipes)
+    real = Processors(request, spec, samples or Samples()) if spec.is_checkpoint else None
+    if model not in _ways:
+        _ways[model] = _find_way(request, real)
+    return _assemble(request, real, _ways[model])
 
 
 def example_inputs(model: nn.Module, rows: int) -> Arguments:
     """Labelled inputs for any transformers model, made from its config alone."""
-    return _assemble(Request(model, task_of(type(model)), rows=rows), None).labelled
+    request = Request(model, task_of(type(model)), rows=rows)
+    return _assemble(request, None, _find_way(request, None)).labelled
 
 
-def _assemble(request: Request, real: Processors | None) -> Batch:
-    inputs: Arguments = {}
-    if request.takes("input_ids"):
-        inputs |= _text(request, real)
-    if request.takes("pixel_values") and not _images_are_optional(request):
-        inputs |= (real and real.pixels()) or image.pixels(request)
+def _find_way(request: Request, real: Processors | None) -> _Way:
+    """The first that the model runs on. Where none does, the error is that of the one which got farthest."""
+    failures: list[tuple[int, Exception]] = []
+    # A forward pass may change a model.
+    trial = replace(request, model=copy.deepcopy(request.model))
+    for way in _ways_to_try(request):
+        calls: list[None] = []
+        try:
+            with _trying(calls):
+                _try(trial, real, way)
+        except UsageError:
+            raise
+        except Exception as error:
+            failures.append((len(calls), error))
+            continue
+        for modality in (name for name, forms in _MODALITIES.items() if forms(request) and name not in way.forms):
+            way.notes.append(
+                f"it ran without {modality} inputs, since it took none of those that were made ({_farthest(failures)})"
+            )
+        return way
+    raise UnavailableError(f"the unsplit model raised {_farthest(failures)}") from max(
+        failures, key=lambda each: each[0]
+    )[1]
+
+
+def _farthest(failures: list[tuple[int, Exception]]) -> str:
+    return one_line(max(failures, key=lambda failure: failure[0])[1], 200)
+
+
+@contextlib.contextmanager
+def _trying(calls: list[None]) -> Iterator[None]:
+    counting = nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append(None))
+    with counting, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        yield
+
+
+def _ways_to_try(request: Request) -> Iterator[_Way]:
+    """Beside text, another modality may be left out."""
+    offered = {name: found for name, forms in _MODALITIES.items() if (found := forms(request))}
+    choices = ([*found, *[None] * request.takes("input_ids")] for found in offered.values())
+    for chosen in product(*choices):
+        yield _Way({name: form for name, form in zip(offered, chosen, strict=True) if form})
+
+
+def _try(request: Request, real: Processors | None, way: _Way) -> None:
+    for modality in way.forms:
+        if placeholders.placeholder(request, modality) is not None:
+            way.placeholders[modality] = placeholders.count_features(request, modality, way.forms[modality](request))
+    weight = next(request.model.parameters())
+    try:
+        request.model(**_assemble(request, real, way).to(weight.device, weight.dtype).labelled)
+    except UsageError:
+        raise
+    except Exception as error:
+        way.has_labels = False
+        request.model(**_assemble(request, real, way).to(weight.device, weight.dtype).inputs)
+        way.notes.append(f"it ran without labels, since it did not take those that were made ({one_line(error, 120)})")
+
+
+def _assemble(request: Request, real: Processors | None, way: _Way) -> Batch:
+    inputs = _text(request, real) if request.takes("input_ids") else {}
+    for modality, count in way.placeholders.items():
+        inputs = placeholders.spliced(request, inputs, modality, count)
+    for modality, form in way.forms.items():
+        # A processor's images differ in size, where placeholders are counted for one.
+        is_processed = real and modality not in way.placeholders and modality != "series"
+        inputs |= (real and is_processed and (real.pixels() if modality == "image" else real.sound())) or form(request)
     if request.takes("visual_attention_mask"):
         inputs |= regions.region_features(request)
-    if request.takes("input_values"):
-        inputs |= (real and real.sound()) or audio.waveforms(request)
-    elif request.takes("input_features") and not request.takes("input_ids"):
-        inputs |= (real and real.sound()) or audio.spectra(request)
-    if not inputs:
-        raise UnavailableError(f"{type(request.model).__name__} takes no text, image or audio that can be made")
+    inputs |= others.further_arguments(request, inputs)
 
     targets = None
     if request.takes("decoder_input_ids"):
         ids, mask = (real and real.target_tokens()) or text.target_tokens(request)
         inputs |= text.decoder_inputs(request, ids, mask)
         targets = ids.masked_fill(mask == 0, IGNORED)
-    labels = make_labels(request, request.accepted(inputs) | _mask_of(inputs), targets)
-    return Batch(request.accepted(inputs), request.accepted(labels), real.notes if real else [])
+    # Labels follow the padding even where the model takes no mask.
+    padding = {name: value for name, value in inputs.items() if name == "attention_mask"}
+    inputs = request.accepted(inputs) | others.described_arguments(request)
+    if not inputs:
+        raise UnavailableError(f"{type(request.model).__name__} takes no argument that can be made")
+    labels = request.accepted(make_labels(request, padding | inputs, targets)) if way.has_labels else {}
+    flat = frozenset(name for name, value in inputs.items() if _has_several_a_row(value, request.rows))
+    return Batch(
+        inputs,
+        {name: each for name, each in labels.items() if name not in inputs},
+        [*way.notes, *(real.notes if real else [])],
+        flat,
+    )
+
+
+def _has_several_a_row(value: object, rows: int) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) > rows and len(value) % rows == 0
 
 
 def _text(request: Request, real: Processors | None) -> Arguments:
@@ -64,13 +161,3 @@ def _text(request: Request, real: Processors | None) -> Arguments:
     if request.task is Task.MULTIPLE_CHOICE:
         return {name: value.unflatten(0, (request.rows, text.CHOICES)) for name, value in tokens.items()}
     return tokens
-
-
-def _images_are_optional(request: Request) -> bool:
-    """A model that splices images in at placeholder tokens also runs on text alone."""
-    return request.setting("image_token_id", "image_token_index") is not None
-
-
-def _mask_of(inputs: Arguments) -> Arguments:
-    """Labels follow the padding even where the model takes no mask."""
-    return {name: value for name, value in inputs.items() if name == "attention_mask"}

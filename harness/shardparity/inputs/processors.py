@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shardparity.core.errors import UsageError, one_line
 from shardparity.core.samples import Samples
-from shardparity.core.spec import Task
+from shardparity.core.spec import ModelSpec, Task
 from shardparity.inputs import samples, text
 from shardparity.inputs.batch import Arguments, Request
 
@@ -31,7 +31,7 @@ class Processors:
     """Each method returns None where the checkpoint lacks the processor, and the caller then makes the input."""
 
     request: Request
-    location: str
+    spec: ModelSpec
     samples: Samples
     notes: list[str] = field(default_factory=list)
 
@@ -101,13 +101,13 @@ class Processors:
         return self._attempt("tokenizer", "text", lambda: self._tokenizer(**texts, truncation=True, max_length=limit))
 
     def _load(self, part: str, kind: str, load: Callable[..., Any]) -> Any:
-        return self._attempt(part, kind, lambda: load(self.location, trust_remote_code=False))
+        return self._attempt(part, kind, lambda: load(self.spec.location, trust_remote_code=self.spec.runs_remote_code))
 
     def _attempt(self, part: str, kind: str, use: Callable[[], Any]) -> Any:
         try:
             return use()
         except Exception as error:
-            cause = f"{self.location} has no usable {part} ({one_line(error, 80)})"
+            cause = f"{self.spec.location} has no usable {part} ({one_line(error, 80)})"
             if getattr(self.samples, kind):
                 raise UsageError(f"{cause}; save one beside the weights, or remove samples.{kind}") from None
             self.notes.append(f"{cause}, so its {kind} inputs are made up from the config")

@@ -58,8 +58,7 @@ def model_pairs(
                 if names is not None:
                     raise
                 continue
-            # Where an optional package is missing, transformers has a placeholder for the class.
-            if pretrained not in seen and issubclass(pretrained, nn.Module):
+            if pretrained not in seen:
                 seen.add(pretrained)
                 yield pretrained, pipelined_class(pretrained)
 

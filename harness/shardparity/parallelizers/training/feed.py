@@ -9,9 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
-from shardparity.catalog.classes import task_of
+from shardparity.catalog.classes import shifts_labels
 from shardparity.core.errors import UsageError
-from shardparity.core.spec import Task
 from shardparity.core.training import Training
 from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.parallelizers.training.microbatches import Microbatch, label_count, pad_to_one_length
@@ -28,7 +27,7 @@ class Feed:
             raise UsageError("a trainer takes a list of one or more micro-batches; give each as a dict of arguments")
         pretrained, prepared = pretrained_within(self._model), self._from_their_stages(microbatches)
         prepared = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), prepared)
-        shifts = pretrained is not None and task_of(type(pretrained)) is Task.CAUSAL_LM
+        shifts = pretrained is not None and shifts_labels(type(pretrained))
         counts = [label_count(each, shifts) for each in prepared]
         if self._training.pad:
             prepared = pad_to_one_length(prepared, getattr(pretrained, "config", None), self._training.pad, shifts)

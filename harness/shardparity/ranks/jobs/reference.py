@@ -114,7 +114,7 @@ def _judge(case: Case, observations: list[Observation], doubt: str | None) -> Ve
 
 
 def reference_for(case: Case) -> Reference:
-    growth = growth_for(case.plan) if case.spec.source is Source.TINY else 1
+    growth = growth_for(case.plan) if case.spec.is_tiny else 1
     key = (case.spec, case.settings, growth, case.plan.replicas)
     if not (_latest and _latest[0][0] == key):
         _latest.clear()

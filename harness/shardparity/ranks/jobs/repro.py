@@ -12,7 +12,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from shardparity import compat
-from shardparity.catalog.steadying import for_training
+from shardparity.catalog.steadying import for_training, without_router_loss
 from shardparity.checks.preparation import frozen_layer
 from shardparity.compare.mesh import replica_of
 from shardparity.core.case import Case
@@ -94,7 +94,10 @@ def _batches(case: Case, reference: Reference, replica: int) -> list[Arguments]:
     if case.check == "gradients":
         return [batch.dealt(replica, case.plan.replicas).labelled for batch in reference.control(case).stream[:3]]
     if case.check == "generate":
-        return [prompts(own.inputs, getattr(reference.model.config, "pad_token_id", None) or 0)]
+        return [
+            prompts(own.inputs, getattr(reference.model.config, "pad_token_id", None) or 0)
+            | without_router_loss(reference.model)
+        ]
     extras = {"output_hidden_states": True} if case.settings.extra_outputs else {}
     return [own.labelled, own.rolled(1).labelled | extras]
 

@@ -1,0 +1,105 @@
+"""Takes a config and its sub-configs through the rules and their recipes."""
+
+import copy
+from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from transformers import AutoConfig, PretrainedConfig
+
+from shardparity import compat
+from shardparity.catalog.recipes import overlaid, recipe_for
+from shardparity.catalog.shrinking.layers import layer_changes
+from shardparity.catalog.shrinking.rotary import rotary_changes
+from shardparity.catalog.shrinking.rules import Fields, matches, rules
+from shardparity.catalog.shrinking.tokens import TokenIds
+from shardparity.catalog.shrinking.widths import Widths
+from shardparity.core.recipe import Recipe
+from shardparity.core.spec import ModelSpec, Source
+
+
+class Shrinker:
+    def __init__(self, spec: ModelSpec, source: Any, growth: int = 1, is_narrow: bool = False) -> None:
+        self._spec, self._source, self._growth, self._is_narrow = spec, source, growth, is_narrow
+        # A user's config gains no feature, where a class's default one gains all that it can.
+        self._is_faithful = spec.source is Source.SHRUNK
+        self._recipe = recipe_for(spec.model_type, spec.class_name, spec.recipes)
+        configs = list(configs_within(source))
+        every = [_fields(config) for config in configs]
+        recipes = [self._recipe, *(self._recipe_of(config) for config in configs[1:])]
+        width = next((recipe.width for recipe in recipes if recipe.width), None)
+        self._widths, self._tokens = Widths(every, growth, width, self._is_faithful), TokenIds(every)
+        self.uses_a_recipe = any(recipe.model_fields_set for recipe in recipes)
+
+    def values(self) -> Fields:
+        return self._values(self._source, self._recipe, {}, ())
+
+    def _values(self, source: Any, recipe: Recipe, from_parent: Fields, kept: tuple[str, ...]) -> Fields:
+        """Only what differs from the class's default, so that the config derives the rest afresh."""
+        given, kept = overlaid(self._given(recipe), from_parent), (*kept, *recipe.keep)
+        fields, default = _fields(source), _default_fields(type(source))
+        parts = {name: value for name, value in fields.items() if isinstance(value, PretrainedConfig)}
+        for_parts = {name: given.pop(name) for name in parts.keys() & given.keys() if "model_type" not in given[name]}
+
+        changes = self._widths.changes(fields) | self._bites(fields)
+        changes = {name: value for name, value in changes.items() if not matches(name, kept)} | given
+        changes |= {name: each for name, each in layer_changes(fields, changes).items() if not matches(name, kept)}
+        changes |= self._tokens.changes(fields, bool(getattr(source, "is_encoder_decoder", False)))
+        changes |= rotary_changes(source, fields | changes | given, self._is_faithful)
+        for name, part in parts.items():
+            if name not in given:
+                within = tuple(each.removeprefix(f"{name}.") for each in kept if each.startswith(f"{name}."))
+                part = _stand_in(part)
+                changes[name] = type(part)(**self._values(part, self._recipe_of(part), for_parts.get(name, {}), within))
+        own = {name: value for name, value in fields.items() if name not in default or not _same(value, default[name])}
+        return overlaid(copy.deepcopy(own) | changes, given)
+
+    def _recipe_of(self, config: Any) -> Recipe:
+        return recipe_for(config.model_type, "", self._spec.recipes)
+
+    def _given(self, recipe: Recipe) -> Fields:
+        given: Fields = copy.deepcopy(recipe.config | (recipe.narrow if self._is_narrow else {}))
+        for path in recipe.grows:
+            *tables, name = path.split(".")
+            owner = reduce(getitem, tables, given)
+            owner[name] = [size * self._growth for size in owner[name]]
+        return given
+
+    def _bites(self, fields: Fields) -> Fields:
+        return {
+            name: rule["value"]
+            for rule in rules()["bites"]
+            if isinstance(rule["neutral"], float) or not self._is_faithful
+            for name in fields.keys() & rule["names"]
+            if _same(fields[name], rule["neutral"])
+        }
+
+
+def configs_within(config: Any) -> Iterator[Any]:
+    yield config
+    for value in _fields(config).values():
+        if isinstance(value, PretrainedConfig):
+            yield from configs_within(_stand_in(value))
+
+
+def _fields(config: Any) -> Fields:
+    return compat.constructor_arguments(config)
+
+
+def _default_fields(config_class: Any) -> Fields:
+    try:
+        return _fields(config_class())
+    except Exception:
+        return {}
+
+
+def _same(value: Any, other: Any) -> bool:
+    return not isinstance(value, PretrainedConfig) and bool(value == other)
+
+
+def _stand_in(config: Any) -> Any:
+    """A timm backbone has no config to shrink, and needs a package that few have."""
+    if config.model_type != "timm_backbone":
+        return config
+    return AutoConfig.for_model("resnet", out_indices=list(config.out_indices or [4]))

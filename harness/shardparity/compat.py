@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -34,6 +35,17 @@ def constructor_arguments(config: Any) -> dict[str, Any]:
     names += [name for name, value in vars(config).items() if isinstance(value, transformers.PretrainedConfig)]
     names += ["out_indices"] if "_out_indices" in vars(config) else []
     return {name: config_value(config, name) for name in names if name not in _NO_ARGUMENTS}
+
+
+def further_attributes(config: Any, known: Mapping[str, Any]) -> dict[str, Any]:
+    """What a config was given that its class does not declare."""
+    declared = {*known, *vars(type(config)()), "quantization_config"}
+    return {name: value for name, value in vars(config).items() if name not in declared and not name.startswith("_")}
+
+
+def overrides_by_layer(config: Any) -> dict[int, dict[str, Any]]:
+    is_mixed = getattr(config, "is_heterogeneous", False)
+    return {int(layer): own for layer, own in config.to_dict()["per_layer_config"].items()} if is_mixed else {}
 
 
 def config_value(config: Any, name: str) -> Any:

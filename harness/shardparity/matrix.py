@@ -1,9 +1,10 @@
 """Which cases a run is made of."""
 
+import json
 import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, groupby
 from typing import Any
 
@@ -22,6 +23,7 @@ DEFAULT_CHECKS = checks.NAMES
 DEFAULT_PLAN = Plan(pp=2)
 FULL_PLANS = (Plan(tp=2), Plan(fsdp=2))
 FULL_PLANS_A_FAMILY = (Plan(pp=4), Plan(pp=1, embedding_slices=3, projection_slices=3))
+CHECKS_OUTSIDE_THE_CORE = ("forward", "roundtrip", "gradients")
 QUICK_PLANS = (DEFAULT_PLAN, Plan(tp=2), Plan(fsdp=2))
 # The quick profile's size. More checks and plans take turns within it, and do not add to it.
 QUICK_CLASSES_A_FAMILY = 2
@@ -48,6 +50,9 @@ class Matrix:
 
     def for_model(self, model: str, class_name: str | None) -> Selection:
         reading = self._read(model, class_name)
+        if (self._settings.shrink or self._settings.layers) and not reading.specs[0].has_a_config:
+            flag = "--shrink" if self._settings.shrink else "--layers"
+            raise UsageError(f"{flag} goes with a hub id or a folder, and {model} is {reading.description}; drop it")
         return _selection(self._cases(reading.specs, DEFAULT_PLAN), [f"{model} is {reading.description}"])
 
     def for_run(self) -> Selection:
@@ -59,24 +64,36 @@ class Matrix:
         if settings.profile == "quick" and not specs:
             cases = self._quick(self._ask(".catalog.classes:core_specs"))
         else:
+            others = [] if specs else self._ask(".catalog.classes:specs_outside_the_core")
             specs = specs or self._ask(".catalog.classes:core_specs")
-            cases = self._cases(specs, DEFAULT_PLAN)
+            cases = self._cases(specs, DEFAULT_PLAN) + self._outside_the_core(others)
             if settings.profile == "full" and not (settings.plan.names_mesh or settings.plan.options):
                 cases += [case for plan in FULL_PLANS for case in self._cases(specs, plan)]
                 for plan in FULL_PLANS_A_FAMILY:
                     cases += self._cases(representatives(specs, 1, heads_first=not plan.degrees), plan)
         return _selection(cases, [f"{model} is {reading.description}" for model, reading in readings.items()])
 
+    def _outside_the_core(self, specs: list[ModelSpec]) -> list[Case]:
+        settings = self._settings
+        names = [name for name in self._checks if settings.checks or name in CHECKS_OUTSIDE_THE_CORE]
+        names_a_plan = settings.plan.names_mesh or settings.plan.options
+        specs = [spec for spec in specs if any(checks.applies(name, spec) for name in names)]
+        plans = (DEFAULT_PLAN,) if names_a_plan else (DEFAULT_PLAN, *FULL_PLANS, Plan(ep=2))
+        return [case for plan in plans for case in self._cases(specs, plan, names)]
+
     def _read(self, model: str, class_name: str | None = None) -> Reading:
         """The user's own names win."""
         factory = self._own_models.get(model)
         if factory and class_name:
             raise UsageError(f"--class goes with a hub id or a folder; {model} builds its own class, so drop it")
-        job = ".catalog.custom:function_reading" if factory else ".catalog.resolve:resolve"
+        reading: Reading
+        if factory:
+            reading = self._ask(".catalog.custom:function_reading", model, factory)
+            return reading
         try:
-            reading: Reading = self._ask(job, model, factory or class_name)
+            reading = self._ask(".catalog.resolve:resolve", model, class_name, self._settings)
         except UsageError as error:
-            if not factory and (match := nearest(model, self._own_models)):
+            if str(error).startswith("unknown model") and (match := nearest(model, self._own_models)):
                 raise UsageError(f"unknown model '{model}'; did you mean '{match}'?") from error
             raise
         return reading
@@ -110,7 +127,7 @@ class Matrix:
         cases = []
         for row in rows:
             if not settings.models or row.checkpoint in settings.models:
-                reading = self._ask(".catalog.resolve:checkpoint_reading", row.checkpoint, row.class_name)
+                reading = self._ask(".catalog.resolve:checkpoint_reading", row.checkpoint, row.class_name, settings)
                 plan = row.plan if row.plan.names_mesh else DEFAULT_PLAN.overlaid(row.plan)
                 cases += self._cases(reading.specs, plan, options=row.options)
         return _selection(cases, [])
@@ -126,6 +143,8 @@ class Matrix:
         plan = settings.plan if settings.plan.names_mesh else default.overlaid(settings.plan)
         _require_a_split(plan)
         options = (options or {}) | settings.options
+        recipes = json.dumps(settings.model_dump(mode="json", exclude_unset=True).get("recipes", {}), sort_keys=True)
+        specs = [replace(spec, recipes=recipes) for spec in specs] if settings.recipes else specs
         pairs = [(spec, check) for spec in specs for check in names or self._checks]
         # Where no check that was asked for applies, the cases stay, to say why they are unavailable.
         pairs = [(spec, check) for spec, check in pairs if checks.applies(check, spec)] or pairs
@@ -141,6 +160,8 @@ def validate(settings: Settings) -> None:
     for name in settings.checks:
         if name not in checks.NAMES:
             raise UsageError(f"there is no check '{name}'; {way_out(name, checks.NAMES)}")
+    if settings.shrink and settings.layers:
+        raise UsageError("--shrink has no real weights, and --layers keeps some; give one of them")
     if settings.plan.names_mesh:
         _require_a_split(settings.plan)
 

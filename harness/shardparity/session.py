@@ -18,6 +18,7 @@ from shardparity.core.spec import ModelSpec
 from shardparity.matrix import Matrix, Selection, validate
 from shardparity.ranks.postmortem import JobFailedError
 from shardparity.ranks.runner import Runner
+from shardparity.sizing import sized_up
 
 
 class Session:
@@ -39,7 +40,8 @@ class Session:
         _ = self.environment
         with _setting_up():
             matrix = Matrix(self.settings, self._runner.ask, self._runner.abilities)
-            return matrix.for_run() if model is None else matrix.for_model(model, class_name)
+            selection = matrix.for_run() if model is None else matrix.for_model(model, class_name)
+            return sized_up(selection, self._runner.ask)
 
     def families(self, models: Sequence[str], core_only: bool) -> list[list[ModelSpec]]:
         """The classes of each of these models, or without any, of each model type."""

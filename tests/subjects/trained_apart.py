@@ -8,8 +8,9 @@ from torch.distributed.tensor import DTensor
 
 from shardparity import Plan, pipelined_class
 from shardparity.catalog.classes import find_class, load_class
+from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.catalog.steadying import for_training
-from shardparity.catalog.tiny import growth_for, tiny_config
+from shardparity.catalog.tiny import tiny_config
 from shardparity.catalog.units import find_units
 from shardparity.catalog.weights import enliven
 from shardparity.compare.mesh import replica_of

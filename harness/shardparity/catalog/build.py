@@ -10,7 +10,8 @@ from shardparity.catalog.checkpoints import checkpoint_config, load_checkpoint
 from shardparity.catalog.configs import class_of
 from shardparity.catalog.custom import call_factory
 from shardparity.catalog.recipes import recipe_for
-from shardparity.catalog.tiny import tiny_config
+from shardparity.catalog.shrinking.growth import Growth
+from shardparity.catalog.tiny import full_size_config, tiny_config
 from shardparity.catalog.weights import enliven, neutral_weights
 from shardparity.core.errors import UnavailableError, UsageError, some_of
 from shardparity.core.seeds import derive_seed
@@ -29,7 +30,7 @@ class Built:
 
 
 def build(
-    spec: ModelSpec, seed: int = 0, attention: str | None = None, growth: int = 1, is_narrow: bool = False
+    spec: ModelSpec, seed: int = 0, attention: str | None = None, growth: Growth | None = None, is_narrow: bool = False
 ) -> Built:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "construction"))
@@ -71,7 +72,15 @@ def skeleton(spec: ModelSpec) -> nn.Module:
         return _construct(model_class, config, "eager")
 
 
-def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: int, is_narrow: bool) -> nn.Module:
+def full_size_skeleton(spec: ModelSpec) -> nn.Module:
+    """Of the model that a tiny one stands for."""
+    model_class = class_of(spec)
+    config = full_size_config(spec, model_class.config_class)
+    with torch.device("meta"):
+        return _construct(model_class, config, "eager")
+
+
+def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: Growth | None, is_narrow: bool) -> nn.Module:
     model_class = class_of(spec)
 
     def construct() -> nn.Module:

@@ -57,6 +57,13 @@ def core_specs() -> list[ModelSpec]:
     return [spec for family in families for spec in specs_by_type().get(family, ()) if spec.task.is_core]
 
 
+def specs_outside_the_core() -> list[ModelSpec]:
+    """Types that share a class, as gpt-sw3 does GPT-2's, have its cases in common."""
+    core = {spec.class_name for spec in core_specs()}
+    names = dict.fromkeys(spec.class_name for spec in leading_specs() if spec.class_name not in core)
+    return [specs_by_class()[name] for name in names]
+
+
 def task_of(model_class: type) -> Task:
     """The task of a class or of its nearest mapped ancestor. Any other is run without labels."""
     known = specs_by_class()

@@ -10,6 +10,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 _RATE = re.compile(r"drop|jitter|^mask_(time|feature)_prob$")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+_AUGMENTATIONS = {"pos_embed_shift", "pos_embed_jitter", "pos_embed_rescale"}
 _KINK_WIDTH = 0.01
 
 
@@ -18,6 +19,8 @@ def for_training(model: nn.Module, dropout: float = 0.0) -> nn.Module:
     for owner, name in _rates(model):
         vars(owner)[name] = dropout if name == "p" or name.endswith("dropout") else 0.0
     for module in model.modules():
+        for name in _AUGMENTATIONS & getattr(vars(module).get("config"), "__dict__", {}).keys():
+            vars(vars(module)["config"])[name] = None
         if type(module) is nn.ReLU:
             vars(module)["forward"] = _relu
     return model.train()

@@ -1,22 +1,16 @@
 """The tiny config of a spec: from its class's default config, or from the user's own."""
 
 import copy
-import math
 from typing import Any
 
 from shardparity import compat
 from shardparity.catalog.configs import read_config
 from shardparity.catalog.recipes import recipe_for
+from shardparity.catalog.shrinking.growth import Growth
 from shardparity.catalog.shrinking.shrinker import Shrinker
-from shardparity.core.plan import Plan
 from shardparity.core.spec import ModelSpec, Source, Task
 
 LABEL_COUNT = 3
-
-
-def growth_for(plan: Plan) -> int:
-    """By how much widths and head counts grow, so that every tp rank gets two heads and a key-value head."""
-    return plan.tp // math.gcd(plan.tp, 2)
 
 
 def full_size_config(spec: ModelSpec, config_class: Any) -> Any:
@@ -25,9 +19,9 @@ def full_size_config(spec: ModelSpec, config_class: Any) -> Any:
     return config_class(**copy.deepcopy(recipe_for(spec.model_type, spec.class_name, spec.recipes).start))
 
 
-def tiny_config(spec: ModelSpec, config_class: Any, growth: int = 1, is_narrow: bool = False) -> Any:
+def tiny_config(spec: ModelSpec, config_class: Any, growth: Growth | None = None, is_narrow: bool = False) -> Any:
     source = full_size_config(spec, config_class)
-    values = Shrinker(spec, source, growth, is_narrow).values()
+    values = Shrinker(spec, source, growth or Growth(), is_narrow).values()
     if spec.task is Task.CAUSAL_LM:
         if "is_decoder" in compat.constructor_arguments(source):
             values["is_decoder"] = True
@@ -40,3 +34,7 @@ def tiny_config(spec: ModelSpec, config_class: Any, growth: int = 1, is_narrow: 
     if "num_labels" not in values:
         config.num_labels = 2 if takes_two else LABEL_COUNT
     return config
+
+
+def uses_a_recipe(spec: ModelSpec, config_class: Any) -> bool:
+    return Shrinker(spec, full_size_config(spec, config_class), Growth()).uses_a_recipe

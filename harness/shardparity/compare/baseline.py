@@ -29,7 +29,14 @@ class Baseline:
         return [name for name, standard in self.standards.items() if standard.is_blind]
 
 
-def take_baseline(observe: Observe, dtype: torch.dtype, atol: float | None, rtol: float | None) -> Baseline:
+def runs_of(dtype: torch.dtype, exact: torch.dtype) -> list[tuple[torch.dtype, int | None]]:
+    """The plain run, the exact one and the nudged ones."""
+    return [(dtype, None), (exact, None), *((dtype, seed) for seed in range(NUDGED_RUNS))]
+
+
+def take_baseline(
+    observe: Observe, dtype: torch.dtype, atol: float | None, rtol: float | None, exact: torch.dtype = torch.float64
+) -> Baseline:
     plain = observe(dtype, None)
     measured = {name: value for name, value in plain.values.items() if isinstance(value, Measured)}
     if not measured:
@@ -38,11 +45,11 @@ def take_baseline(observe: Observe, dtype: torch.dtype, atol: float | None, rtol
         tolerances = (DEFAULT_ATOL if atol is None else atol, DEFAULT_RTOL if rtol is None else rtol)
         return Baseline(plain, {name: AllClose(name, value, *tolerances) for name, value in measured.items()})
 
-    runs = [observe(torch.float64, None), *(observe(dtype, seed) for seed in range(NUDGED_RUNS))]
+    runs = [observe(*run) for run in runs_of(dtype, exact)[1:]]
     standards: dict[str, Calibrated] = {}
     for name, value in measured.items():
-        exact, *nudged = (_counterpart(run, name, value) for run in runs)
-        standards[name] = Calibrated(name, value, exact, nudged, dtype)
+        target, *nudged = (_counterpart(run, name, value) for run in runs)
+        standards[name] = Calibrated(name, value, target, nudged, dtype)
     for kind in {value.kind for value in measured.values()} - {None}:
         _share_floor([standards[name] for name, value in measured.items() if value.kind == kind])
     return Baseline(plain, dict(standards))

@@ -21,9 +21,13 @@ def objective(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
     if isinstance(loss := fields.get("loss"), torch.Tensor):
         return _whole(loss).sum()
     # Tuples within an output are hidden states, attentions and memories, which are not always there.
-    tensors = list(fields.values()) if fields is output else tree_leaves(output)
-    floats = [_whole(each) for each in tensors if isinstance(each, torch.Tensor) and each.is_floating_point()]
+    tensors = [each for each in fields.values() if _is_float(each)] or filter(_is_float, tree_leaves(output))
+    floats = [_whole(each) for each in tensors]
     return torch.stack([_score(tensor, inputs) for tensor in floats if tensor.numel()]).sum()
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def _score(tensor: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardparity.core.plan import AXES, Plan, compact
 from shardparity.core.settings import Settings
-from shardparity.core.spec import ModelSpec
+from shardparity.core.spec import ModelSpec, Source
 from shardparity.core.training import GENTLE
 
 TRAINING_CHECKS = ("gradients", "training", "checkpoint")
@@ -23,6 +23,9 @@ class Case:
     settings: Settings
     methods: frozenset[str] = frozenset()
     """Those of the protocol that the parallelizer has, since the unsplit model must be treated alike."""
+    exact: str = "float64"
+    """The dtype of the run that the others are judged against."""
+    notes: tuple[str, ...] = ()
 
     @property
     def variant(self) -> str:
@@ -33,6 +36,8 @@ class Case:
         parts += [f"{name}={value:g}" for name in ("atol", "rtol") if (value := getattr(settings, name)) is not None]
         if not settings.extra_outputs:
             parts.append("no-extra-outputs")
+        parts += [f"layers={self.spec.layers}"] if self.spec.layers else []
+        parts += ["own-recipe"] if {self.spec.model_type, self.spec.class_name} & settings.recipes.keys() else []
         if self.spec.is_checkpoint and settings.samples.given:
             parts.append("own-samples")
         parts += [name if name == "dataset" else f"{name}={compact(value)}" for name, value in self._training.items()]
@@ -67,7 +72,8 @@ class Case:
         is_unfiled = spec.location in settings.own_models and not settings.config_file
         if settings.handed.parallelizer or spec.location in settings.handed.models or is_unfiled:
             return ""
-        flags: list[tuple[str, Any]] = [("class", spec.class_name)] if spec.is_checkpoint else []
+        flags: list[tuple[str, Any]] = [("class", spec.class_name)] if spec.has_a_config else []
+        flags += [("layers", spec.layers)] if spec.layers else []
         for axis, degree in (self.plan.degrees or {"pp": 1}).items():
             flags.append((axis, degree) if axis in AXES else ("axis", f"{axis}={degree}"))
         flags += [(name, compact(value)) for name, value in self.plan.options.items()]
@@ -76,6 +82,7 @@ class Case:
         flags += [("checks", self.check), ("dtype", settings.dtype), ("seed", settings.seed)]
         flags += [(name, compact(value)) for name, value in settings.flags_to_repeat().items()]
         words = ["shardparity", "check", spec.location or spec.class_name]
+        words += ["--shrink"] * (spec.source is Source.SHRUNK) + ["--trust-remote-code"] * spec.runs_remote_code
         for name, value in flags:
             flag = "--" + name.replace("_", "-")
             words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]

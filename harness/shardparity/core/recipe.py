@@ -15,6 +15,7 @@ class Drawn(Section):
 
     shape: tuple[Size, ...]
     below: Size | None = None
+    as_floats: bool = False
     fill: bool | int | float | None = None
 
 
@@ -29,6 +30,7 @@ class Recipe(Section):
     length: Integer = Field(13, ge=2)
     fixed_length: bool = False
     binary_labels: bool = False
+    placeholders: Annotated[Integer, Field(ge=1)] | None = None
     inputs: dict[str, Drawn] = Field(default_factory=dict)
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
     omit: tuple[str, ...] = ()

@@ -78,6 +78,8 @@ class Verdict(BaseModel):
     error: Finite = None
     noise: Finite = None
     limit: Finite = None
+    device_ratio: Finite = None
+    """An accelerator's unsplit error, over the CPU's noise."""
     values: int = 0
     """How many values were compared on each rank."""
     findings: list[Finding] = []
@@ -118,7 +120,7 @@ class Result(Verdict):
     def of(cls, case: Case, verdict: Verdict, seconds: float) -> "Result":
         settings, outcome = case.settings, verdict.outcome
         return cls(
-            **dict(verdict),
+            **dict(verdict) | {"notes": [*case.notes, *verdict.notes]},
             id=case.id,
             model=case.spec.class_name,
             model_type=case.spec.model_type,

@@ -92,6 +92,7 @@ class Settings(Section):
     shrink: bool = False
     layers: Annotated[Integer, Field(ge=1)] | None = None
     trust_remote_code: bool = False
+    memory: Annotated[Number, Field(gt=0)] | None = None
     recipes: dict[str, Recipe] = Field(default_factory=dict)
 
     training: Training = Training()

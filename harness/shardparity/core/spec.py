@@ -90,6 +90,11 @@ class ModelSpec:
     def is_checkpoint(self) -> bool:
         return self.source in (Source.HUB, Source.FOLDER)
 
+    @property
+    def has_a_config(self) -> bool:
+        """`location` is where its config.json is."""
+        return self.is_checkpoint or self.source is Source.SHRUNK
+
     def __str__(self) -> str:
         return f"{self.class_name}@{self.location}" if self.location else self.class_name
 

@@ -43,11 +43,13 @@ def synthesize(lengths: list[int], rate: int, seed: int) -> list[Waveform]:
 
 def forms(request: Request) -> list[Form]:
     if request.takes("input_values"):
-        return [waveforms, _channels, partial(_spectra, name="input_values")]
+        return [waveforms, _channels, partial(_channels, squeezed=True), partial(_spectra, name="input_values")]
     if not (name := next(filter(request.takes, ("input_features", "audio_mel")), None)):
         return []
     spectra = [
-        partial(_spectra, name=name, frames=frames, by_bin=by_bin) for frames in (None, 100) for by_bin in (False, True)
+        partial(_spectra, name=name, frames=frames, by_bin=by_bin)
+        for frames in (None, 64, 100)
+        for by_bin in (False, True)
     ]
     return [_fixed_spectra] * bool(request.setting("num_mel_bins", of="audio")) + spectra
 
@@ -59,12 +61,14 @@ def waveforms(request: Request) -> Arguments:
     return {"input_values": _sound(request, length) * mask} | _masks(request, mask)
 
 
-def _channels(request: Request) -> Arguments:
+def _channels(request: Request, squeezed: bool = False) -> Arguments:
     """As a codec takes them: a channel axis, and a whole number of its frames."""
-    ratios = request.setting("upsampling_ratios", "downsampling_ratios", default=[320], of="audio")
+    ratios = request.setting("upsampling_ratios", "downsampling_ratios", "patch_sizes", default=[320], of="audio")
     length, channels = int(np.prod(ratios)) * _CODEC_FRAMES, request.setting("audio_channels", default=1, of="audio")
     values = torch.stack([_sound(request, length).roll(channel, 1) for channel in range(channels)], 1)
-    return {"input_values": values} | _masks(request, torch.ones(request.rows, length, dtype=torch.long))
+    return {"input_values": values[:, 0] if squeezed else values} | _masks(
+        request, torch.ones(request.rows, length, dtype=torch.long)
+    )
 
 
 def _fixed_spectra(request: Request) -> Arguments:
@@ -79,7 +83,7 @@ def _spectra(request: Request, name: str, frames: int | None = None, by_bin: boo
     frames = frames or request.setting("max_length" if name == "input_values" else "", of="audio")
     frames = frames or 2 * (FRAMES + request.extra_length) + 1
     mask = ragged_mask(request.rows, frames)
-    masks = _masks(request, mask)
+    masks = _masks(request, mask) if name != "input_values" else {}
     spectra = _log_spectra(request, request.setting(*_BINS, default=80, of="audio"), frames) * mask[:, None]
     return {name: spectra if by_bin else spectra.mT.contiguous()} | masks
 

@@ -47,15 +47,23 @@ def forms(request: Request) -> list[Form]:
     by_patch = any(map(request.takes, ("spatial_shapes", "image_position_ids", "pixel_position_ids")))
     sizes = [partial(pixels, side=side) for side in _OTHER_SIDES]
     tiles = [partial(_tiles, count=count) for count in (1, 2)]
-    return [_patch_rows] * by_patch + [pixels, *tiles, _frames, *sizes]
+    return [_patch_rows] * by_patch + [pixels, _with_sizes, *tiles, _frames, *sizes, _patch_rows]
 
 
 def pixels(request: Request, side: int | None = None) -> Arguments:
     size = side or request.setting("image_size", "img_size", default=_SIZE_WHERE_ANY_WILL_DO, of="image")
     height, width = _pair(size)
     mask = ragged_mask(request.rows, height)[:, :, None] * ragged_mask(request.rows, width)[:, None, :]
-    sizes = torch.tensor([[height, width]] * request.rows)
-    return {"pixel_values": _pictures(request, 1, height, width)[:, 0], "pixel_mask": mask, "image_sizes": sizes}
+    return {"pixel_values": _pictures(request, 1, height, width)[:, 0], "pixel_mask": mask}
+
+
+def _with_sizes(request: Request) -> Arguments:
+    inputs = pixels(request)
+    sizes = torch.tensor([inputs["pixel_values"].shape[-2:]] * request.rows)
+    return inputs | {
+        "image_sizes": sizes,
+        "image_grid_hw": sizes // _pair(request.setting("patch_size", default=1, of="image"))[0],
+    }
 
 
 def _tiles(request: Request, count: int) -> Arguments:
@@ -75,7 +83,9 @@ def _frames(request: Request, name: str = "pixel_values") -> Arguments:
 def _on_a_grid(request: Request, layout: str) -> Arguments:
     """The patches of all rows end to end, with the grid that each row's make up."""
     merge = _pair(request.setting("spatial_merge_size", "merge_size", "merge_kernel_size", default=2, of="image"))[0]
-    frames = request.setting("temporal_patch_size", default=1, of="image") if layout != "squares" else 1
+    frames = (
+        request.setting("temporal_patch_size", "patch_temporal", default=1, of="image") if layout != "squares" else 1
+    )
     grid = (2 * merge, 3 * merge)
     patches = _patches(request, frames, *grid).flatten(0, 1)
     values = {"flat": patches.flatten(1), "squares": patches[:, :, 0], "frames": patches}[layout]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from shardparity.catalog.classes import task_of
-from shardparity.core.errors import UnavailableError, UsageError, one_line
+from shardparity.core.errors import UnavailableError, UsageError, one_line, some_of
 from shardparity.core.samples import Samples
 from shardparity.core.spec import ModelSpec, Task
 from shardparity.inputs import audio, image, others, placeholders, regions, series, text
@@ -70,7 +71,7 @@ def _find_way(request: Request, real: Processors | None) -> _Way:
         try:
             with _trying(calls):
                 _try(trial, real, way)
-        except UsageError:
+        except (UsageError, UnavailableError):
             raise
         except Exception as error:
             failures.append((len(calls), error))
@@ -107,7 +108,9 @@ def _ways_to_try(request: Request) -> Iterator[_Way]:
 def _try(request: Request, real: Processors | None, way: _Way) -> None:
     for modality in way.forms:
         if placeholders.placeholder(request, modality) is not None:
-            way.placeholders[modality] = placeholders.count_features(request, modality, way.forms[modality](request))
+            way.placeholders[modality] = placeholders.count_features(
+                request, modality, way.forms[modality](request) | others.described_arguments(request)
+            )
     weight = next(request.model.parameters())
     try:
         request.model(**_assemble(request, real, way).to(weight.device, weight.dtype).labelled)
@@ -132,7 +135,7 @@ def _assemble(request: Request, real: Processors | None, way: _Way) -> Batch:
     inputs |= others.further_arguments(request, inputs)
 
     targets = None
-    if request.takes("decoder_input_ids"):
+    if request.takes("decoder_input_ids") and not request.setting("use_decoder_only_language_model"):
         ids, mask = (real and real.target_tokens()) or text.target_tokens(request)
         inputs |= text.decoder_inputs(request, ids, mask)
         targets = ids.masked_fill(mask == 0, IGNORED)
@@ -140,7 +143,9 @@ def _assemble(request: Request, real: Processors | None, way: _Way) -> Batch:
     padding = {name: value for name, value in inputs.items() if name == "attention_mask"}
     inputs = request.accepted(inputs) | others.described_arguments(request)
     if not inputs:
-        raise UnavailableError(f"{type(request.model).__name__} takes no argument that can be made")
+        raise UnavailableError(
+            f"{type(request.model).__name__} takes no argument that can be made: {_signature(request)}"
+        )
     labels = request.accepted(make_labels(request, padding | inputs, targets)) if way.has_labels else {}
     flat = frozenset(name for name, value in inputs.items() if _has_several_a_row(value, request.rows))
     return Batch(
@@ -149,6 +154,11 @@ def _assemble(request: Request, real: Processors | None, way: _Way) -> Batch:
         [*way.notes, *(real.notes if real else [])],
         flat,
     )
+
+
+def _signature(request: Request) -> str:
+    names = [name for name in inspect.signature(request.model.forward).parameters if name not in ("input", "kwargs")]
+    return f"its forward takes {some_of(names)}" if names else "it has no forward"
 
 
 def _has_several_a_row(value: object, rows: int) -> bool:

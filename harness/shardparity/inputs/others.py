@@ -4,6 +4,7 @@ import torch
 
 from shardparity.core.errors import UsageError
 from shardparity.core.recipe import Drawn, Size
+from shardparity.core.spec import Task
 from shardparity.inputs.batch import Arguments, Request, ragged_mask
 
 _POINTS = 2
@@ -15,6 +16,13 @@ def further_arguments(request: Request, inputs: Arguments) -> Arguments:
         side = min(inputs["pixel_values"].shape[-2:])
         extra["input_points"] = request.integers("points", 0, side, request.rows, 1, _POINTS, 2).float()
         extra["input_labels"] = request.integers("sides", 0, 2, request.rows, 1, _POINTS)
+    if request.takes("bool_masked_pos") and request.task in (Task.PRETRAINING, Task.MASKED_IMAGE_MODELING):
+        count = next(vars(each)["num_patches"] for each in request.model.modules() if "num_patches" in vars(each))
+        extra["bool_masked_pos"] = torch.stack(
+            [(torch.arange(count) % 3 == 0).roll(row) for row in range(request.rows)]
+        )
+    if request.takes("dataset_index"):
+        extra["dataset_index"] = torch.arange(request.rows) % request.setting("num_experts", default=1)
     if request.takes("qformer_input_ids"):
         extra["qformer_input_ids"] = request.integers("instructions", 20, 100, request.rows, 6)
     if not (inputs or request.recipe.inputs):
@@ -34,11 +42,10 @@ def _draw(request: Request, name: str, drawn: Drawn) -> torch.Tensor:
     shape = [_size(request, size) for size in drawn.shape]
     if drawn.fill is not None:
         return torch.full(shape, drawn.fill)
-    return (
-        request.normal(name, *shape)
-        if drawn.below is None
-        else request.integers(name, 0, _size(request, drawn.below), *shape)
-    )
+    if drawn.below is None:
+        return request.normal(name, *shape)
+    integers = request.integers(name, 0, _size(request, drawn.below), *shape)
+    return integers.float() if drawn.as_floats else integers
 
 
 def _size(request: Request, size: Size) -> int:

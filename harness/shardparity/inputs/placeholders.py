@@ -14,14 +14,22 @@ _SPLICED_AFTER = 2
 
 
 def placeholder(request: Request, modality: str) -> int | None:
-    return token_id(request, f"{modality}_token_id", f"{modality}_token_index") if request.takes("input_ids") else None
+    kinds = (modality, "video") if modality == "image" else (modality,)
+    names = (f"{kind}_token_{word}" for kind in kinds for word in ("id", "index"))
+    return token_id(request, *names) if request.takes("input_ids") else None
 
 
 @torch.no_grad()
 def count_features(request: Request, modality: str, inputs: Arguments) -> int:
     """For each row. The model's own tower says, since every family merges and pools in its own way."""
+    if request.recipe.placeholders:
+        return request.recipe.placeholders
+    if count := request.setting("num_query_tokens"):
+        return int(count) * (inputs["pixel_values"].shape[1] if inputs["pixel_values"].ndim > 4 else 1)
     name = f"get_{modality}_features"
-    encode = next(getattr(module, name) for module in request.model.modules() if hasattr(module, name))
+    encode = next((getattr(module, name) for module in request.model.modules() if hasattr(module, name)), None)
+    if encode is None:
+        return 1
     takes, weight = inspect.signature(encode).parameters, next(request.model.parameters())
     given = {key: value for key, value in inputs.items() if key in takes or request.takes(key)}
     features: Any = encode(**Batch(given).to(weight.device, weight.dtype).inputs)

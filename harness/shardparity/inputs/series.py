@@ -27,5 +27,6 @@ def _series(request: Request, has_channels: bool) -> Arguments:
         "past_time_features": times[:, :past].contiguous(),
         "future_values": values[:, past:].contiguous(),
         "future_time_features": times[:, past:].contiguous(),
+        "future_observed_mask": torch.ones_like(values[:, past:]),
         "freq": request.integers("frequencies", 0, 3, rows, 1),
     }

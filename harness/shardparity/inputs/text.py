@@ -9,6 +9,8 @@ from shardparity.inputs.batch import Arguments, Request, ragged_mask
 
 CHOICES = 3
 TARGET_LENGTH = 7
+# For a model that reads characters, and so has no vocabulary.
+_CODE_POINTS = 256
 _MARKS_OF_OTHER_MODALITIES = [
     f"{modality}{part}_token_{word}"
     for modality in ("image", "video", "audio", "vision")
@@ -23,7 +25,7 @@ def source_tokens(request: Request) -> Arguments:
     length = request.recipe.length + request.extra_length
     length = length if limit < 0 else min(length, max(2, limit - 2))
     mask = ragged_mask(request.rows * choices, length, left_padding=True)
-    ids = _tokens(request, "source", mask, request.setting("src_vocab_size", "vocab_size"))
+    ids = _tokens(request, "source", mask, request.setting("src_vocab_size", "vocab_size", default=_CODE_POINTS))
     return {"input_ids": ids, "attention_mask": mask}
 
 

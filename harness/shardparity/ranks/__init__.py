@@ -1,4 +1,4 @@
 """Real processes: a warm pool of ranks, and the jobs that run in them.
 
-Only `jobs` and `devices` import torch, and only worker processes import those.
+Only `jobs`, `devices` and `staging` import torch, and only worker processes import those.
 """

@@ -1,5 +1,6 @@
 """Chooses devices and a back end from what torch finds."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -22,7 +23,15 @@ class Devices:
             torch.accelerator.set_device_index(index)
         # TF32 would raise the noise a thousandfold, and hide faults under it.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        # Without these, a model may not even repeat its own bits.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
         return torch.device(self.type, index)
+
+    def free_bytes(self) -> list[float]:
+        """On all of them together, where their back end says."""
+        ask = getattr(torch.get_device_module(self.type), "mem_get_info", None)
+        return [float(sum(ask(index)[0] for index in self.indices))] if ask else []
 
     def backend(self, ranks: int) -> str:
         """NCCL and its like refuse two ranks on one device."""

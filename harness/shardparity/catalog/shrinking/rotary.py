@@ -21,7 +21,7 @@ def rotary_changes(source: Any, values: Fields, is_faithful: bool) -> Fields:
             return {kind: fitted(own) if isinstance(own, dict) else own for kind, own in rope.items()}
         share = rope.get("partial_rotary_factor") or values.get("partial_rotary_factor") or 1
         count, changes = (int((head or 0) * share) + 1) // 2, dict[str, Any]()
-        if has_sections or "mrope_section" in rope:
+        if (has_sections and rope) or "mrope_section" in rope:
             parts = len(rope.get("mrope_section") or range(3))
             changes["mrope_section"] = [count // parts + (part < count % parts) for part in range(parts)]
         for name in rope.keys() & _BY_FREQUENCY:

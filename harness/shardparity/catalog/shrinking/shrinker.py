@@ -10,9 +10,10 @@ from transformers import AutoConfig, PretrainedConfig
 
 from shardparity import compat
 from shardparity.catalog.recipes import overlaid, recipe_for
+from shardparity.catalog.shrinking.growth import Growth
 from shardparity.catalog.shrinking.layers import layer_changes
 from shardparity.catalog.shrinking.rotary import rotary_changes
-from shardparity.catalog.shrinking.rules import Fields, matches, rules
+from shardparity.catalog.shrinking.rules import Fields, is_integers, matches, rules
 from shardparity.catalog.shrinking.tokens import TokenIds
 from shardparity.catalog.shrinking.widths import Widths
 from shardparity.core.recipe import Recipe
@@ -20,7 +21,7 @@ from shardparity.core.spec import ModelSpec, Source
 
 
 class Shrinker:
-    def __init__(self, spec: ModelSpec, source: Any, growth: int = 1, is_narrow: bool = False) -> None:
+    def __init__(self, spec: ModelSpec, source: Any, growth: Growth, is_narrow: bool = False) -> None:
         self._spec, self._source, self._growth, self._is_narrow = spec, source, growth, is_narrow
         # A user's config gains no feature, where a class's default one gains all that it can.
         self._is_faithful = spec.source is Source.SHRUNK
@@ -39,21 +40,47 @@ class Shrinker:
         """Only what differs from the class's default, so that the config derives the rest afresh."""
         given, kept = overlaid(self._given(recipe), from_parent), (*kept, *recipe.keep)
         fields, default = _fields(source), _default_fields(type(source))
+        if self._is_faithful:
+            # A recipe may switch features on, which is for the user's config to do.
+            given = {
+                name: value for name, value in given.items() if _is_size(value) and fields.get(name, 1) is not None
+            }
         parts = {name: value for name, value in fields.items() if isinstance(value, PretrainedConfig)}
         for_parts = {name: given.pop(name) for name in parts.keys() & given.keys() if "model_type" not in given[name]}
 
         changes = self._widths.changes(fields) | self._bites(fields)
+        changes |= {name: value for name, value in rules()["constants"].items() if fields.get(name)}
         changes = {name: value for name, value in changes.items() if not matches(name, kept)} | given
         changes |= {name: each for name, each in layer_changes(fields, changes).items() if not matches(name, kept)}
         changes |= self._tokens.changes(fields, bool(getattr(source, "is_encoder_decoder", False)))
         changes |= rotary_changes(source, fields | changes | given, self._is_faithful)
+        changes |= self._by_layer(source, fields, changes)
         for name, part in parts.items():
             if name not in given:
                 within = tuple(each.removeprefix(f"{name}.") for each in kept if each.startswith(f"{name}."))
                 part = _stand_in(part)
                 changes[name] = type(part)(**self._values(part, self._recipe_of(part), for_parts.get(name, {}), within))
         own = {name: value for name, value in fields.items() if name not in default or not _same(value, default[name])}
-        return overlaid(copy.deepcopy(own) | changes, given)
+        own |= compat.further_attributes(source, fields) if default else {}
+        return overlaid(
+            copy.deepcopy({name: each for name, each in own.items() if name not in changes}) | changes, given
+        )
+
+    def _by_layer(self, source: Any, fields: Fields, changes: Fields) -> Fields:
+        """Each layer overrides what the first layer of its type did."""
+        overrides, before = compat.overrides_by_layer(source), fields.get("layer_types")
+        if not (overrides and before):
+            return {}
+        every = {}
+        for layer, kind in enumerate(changes.get("layer_types", before)):
+            own = overrides.get(before.index(kind), {}) if kind in before else {}
+            small = fields | own | self._widths.changes(fields | own)
+            # Heads that were wider stay so.
+            wider = (
+                {"head_dim": 2 * small["head_dim"]} if own.get("head_dim", 0) > (fields.get("head_dim") or 0) else {}
+            )
+            every[layer] = {name: small[name] for name in own} | wider
+        return {"per_layer_config": every}
 
     def _recipe_of(self, config: Any) -> Recipe:
         return recipe_for(config.model_type, "", self._spec.recipes)
@@ -63,7 +90,7 @@ class Shrinker:
         for path in recipe.grows:
             *tables, name = path.split(".")
             owner = reduce(getitem, tables, given)
-            owner[name] = [size * self._growth for size in owner[name]]
+            owner[name] = [size * self._growth.width for size in owner[name]]
         return given
 
     def _bites(self, fields: Fields) -> Fields:
@@ -92,6 +119,10 @@ def _default_fields(config_class: Any) -> Fields:
         return _fields(config_class())
     except Exception:
         return {}
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) in (int, dict) or is_integers(value)
 
 
 def _same(value: Any, other: Any) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from shardparity.catalog.shrinking.growth import Growth
 from shardparity.catalog.shrinking.rules import Fields, cap_of, is_integers, is_kind, is_staged, rules
 
 _STAGE_DIVISOR = 8
@@ -13,7 +14,7 @@ _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 
 
 class Widths:
-    def __init__(self, configs: Iterable[Fields], growth: int, width: int | None, is_faithful: bool) -> None:
+    def __init__(self, configs: Iterable[Fields], growth: Growth, width: int | None, is_faithful: bool) -> None:
         """`is_faithful` adds no feature that the config lacks, such as grouped heads."""
         self._growth, self._width, self._is_faithful = growth, width or _USUAL_WIDTH, is_faithful
         self._hidden: dict[int, int] = {}
@@ -30,7 +31,10 @@ class Widths:
     def changes(self, fields: Fields) -> Fields:
         named, staged = self._named(fields), is_staged(fields)
         derived = {name: self._derived(name, value, staged) for name, value in fields.items() if name not in named}
-        return named | {name: value for name, value in derived.items() if value != fields[name]}
+        for name in (name for name in derived if name.endswith("key_value_heads") and type(fields[name]) is int):
+            heads = fields.get(name.replace("key_value", "attention"))
+            derived[name] = min(derived[name], 2) if heads and fields[name] < heads else derived[name]
+        return named | {name: value for name, value in derived.items() if value is not fields[name]}
 
     def _derived(self, name: str, value: Any, staged: bool) -> Any:
         if is_kind(name, "kept") or not (type(value) is int or is_integers(value)):
@@ -57,10 +61,19 @@ class Widths:
     def _named(self, fields: Fields) -> Fields:
         staged, sizes = is_staged(fields), {}
         for rule in rules()["sizes"]:
-            if ("beside" in rule and not fields.get(rule["beside"])) or (staged and not rule.get("in_stages")):
+            if ("beside" in rule and not fields.get(rule["beside"])) or not rule.get(
+                "in_stages" if staged else "out_of_stages", not staged
+            ):
                 continue
             size = rule["value"] * self._width // _USUAL_WIDTH if rule.get("scales") else rule["value"]
-            size *= self._growth if rule.get("grows") else 1
+            size *= (
+                self._growth.width
+                if rule.get("grows")
+                else self._growth.experts
+                if rule.get("counts") == "experts"
+                else 1
+            )
+            size = max(size, self._growth.layers) if rule.get("counts") == "layers" else size
             for name in fields.keys() & rule["names"]:
                 value = fields[name]
                 if type(value) is int:

@@ -11,11 +11,12 @@ from torch.distributed.tensor import DTensor
 from shardparity.catalog.ends import EndLayer, find_ends
 from shardparity.catalog.units import find_units
 from shardparity.core.errors import UsageError
-from shardparity.core.plan import REPLICA_AXES, Plan
+from shardparity.core.plan import AXES, REPLICA_AXES, Plan
 from shardparity.parallelizers.builtin import agreement, serialized
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.data.replicated import average_gradients
 from shardparity.parallelizers.builtin.data.sharded import shard_fully
+from shardparity.parallelizers.builtin.experts import ExpertSplit
 from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.pipeline.pipeline import Pipeline, require_enough_layers
 from shardparity.parallelizers.builtin.pipeline.spread import reason_not_to_spread, slices_by_stage
@@ -24,8 +25,6 @@ from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.trainer import Schedule
 from shardparity.parallelizers.training.weights import Place
-
-_AXES = ("pp", "dp", "fsdp", "tp")
 
 
 class Composition:
@@ -38,15 +37,20 @@ class Composition:
 
     @cached_property
     def _tensor(self) -> TensorSplit:
-        return TensorSplit(self._model, self._ends)
+        return TensorSplit(self._model, self._ends, [bank.module for bank in self._experts.banks if self._plan.ep > 1])
+
+    @cached_property
+    def _experts(self) -> ExpertSplit:
+        return ExpertSplit(self._model)
 
     def reason_to_decline(self) -> str | None:
         plan = self._plan
-        if others := [axis for axis in plan.degrees if axis not in _AXES]:
-            return f"the built-in parallelizer splits along {', '.join(_AXES)}, and not {', '.join(others)}"
+        if others := [axis for axis in plan.degrees if axis not in AXES]:
+            return f"the built-in parallelizer splits along {', '.join(AXES)}, and not {', '.join(others)}"
         if plan.pp > 1:
             require_enough_layers(self._model, plan.pp * plan.stages_a_rank)
         reason = self._tensor.reason_to_decline(plan.tp) if plan.tp > 1 else None
+        reason = reason or (self._experts.reason_to_decline(plan.ep) if plan.ep > 1 else None)
         return reason or serialized.reason_not_to_slice(self._ends, plan) or reason_not_to_spread(self._spread)
 
     def install(self, context: Context) -> None:
@@ -68,11 +72,13 @@ class Composition:
                 serialized.serialize(layer, self._slices_here(layer, wires), undo)
             if mesh is not None and plan.tp > 1:
                 self._tensor.install(mesh["tp"], undo)
+            if mesh is not None and plan.ep > 1:
+                self._experts.install(mesh["ep"], undo)
             _move(model, device)
             if self._pipeline:
                 self._pipeline.install(undo)
-            if plan.tp > 1:
-                agreement.act_as_one(model, wires["tp"], device, undo)
+            for axis in (axis for axis in ("tp", "ep") if axis in wires):
+                agreement.act_as_one(model, wires[axis], device, undo)
             if mesh is not None and plan.replicas > 1:
                 self._replicate(mesh, [] if self._pipeline else layers, undo)
             if self._pipeline:

@@ -14,14 +14,16 @@ from shardparity.catalog.steadying import for_training
 from shardparity.checks import load_check
 from shardparity.checks.reloading import changed_by_loading
 from shardparity.checks.subject import Subject
-from shardparity.compare.baseline import Baseline, take_baseline
-from shardparity.compare.noise import NUDGED_RUNS, nudge
+from shardparity.compare.baseline import Baseline, runs_of, take_baseline
+from shardparity.compare.device import judge_device
+from shardparity.compare.noise import nudge
 from shardparity.compare.observation import Observation, digest
 from shardparity.compare.precision import cast
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.core.abilities import splits_as_it_loads
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.errors import PlanError, some_of
+from shardparity.core.results import Verdict
 from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.make import make_batch
@@ -30,6 +32,8 @@ from shardparity.ranks.jobs.models import build_for, dtype_of
 
 # Not a multiple of any usual number of micro-batches, so that no two steps get the same ones.
 _MADE_UP_BATCHES = 5
+# The other checks use no kernel that these do not.
+_ALSO_ON_THE_CPU = ("forward", "gradients")
 
 
 @dataclass
@@ -42,6 +46,8 @@ class Control:
     scripts: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     impossible: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    against_cpu: Verdict | None = None
+    """On an accelerator, how its unsplit run stands against the CPU's."""
 
 
 class Reference:
@@ -63,10 +69,15 @@ class Reference:
         trains, settings = case.check in TRAINING_CHECKS, self._settings
         key = (case.check, case.plan.microbatches_a_pass if trains else 1)
         if key not in self._controls:
-            control = Control(stream=self._stream(key[1]) if trains else [])
+            control, exact = Control(stream=self._stream(key[1]) if trains else []), getattr(torch, case.exact)
             for replica in range(1 if trains else self._replicas):
                 observe = partial(self._observe, *key, control, replica)
-                control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol))
+                control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact))
+            if self.device.type != "cpu" and case.check in _ALSO_ON_THE_CPU and settings.atol is settings.rtol is None:
+                apart = Control(stream=control.stream, impossible=dict(control.impossible))
+                observe = partial(self._observe, *key, apart, 0, device=torch.device("cpu"))
+                on_cpu = take_baseline(observe, self._dtype, None, None, exact)
+                control.against_cpu = judge_device(on_cpu, control.baselines[0].observation, str(self.device))
             for replica in range(len(control.baselines), self._replicas):
                 control.baselines.append(control.baselines[0])
                 control.scripts[replica] = control.scripts[0]
@@ -87,7 +98,7 @@ class Reference:
     def examine(self, case: Case, parts: int | None) -> list[list[Record]]:
         """The runs of each baseline again, traced."""
         control, trains = self.control(case), case.check in TRAINING_CHECKS
-        runs = [(self._dtype, None), (torch.float64, None), *((self._dtype, seed) for seed in range(NUDGED_RUNS))]
+        runs = runs_of(self._dtype, getattr(torch, case.exact))
         subject = partial(self._subject, case.check, case.plan.microbatches_a_pass if trains else 1, control)
         return [
             [examine(case.check, subject(replica, *run), parts) for run in runs]
@@ -95,18 +106,32 @@ class Reference:
         ]
 
     def _observe(
-        self, check: str, microbatches: int, control: Control, replica: int, dtype: torch.dtype, nudge_seed: int | None
+        self,
+        check: str,
+        microbatches: int,
+        control: Control,
+        replica: int,
+        dtype: torch.dtype,
+        nudge_seed: int | None,
+        device: torch.device | None = None,
     ) -> Observation:
-        subject = self._subject(check, microbatches, control, replica, dtype, nudge_seed)
+        subject = self._subject(check, microbatches, control, replica, dtype, nudge_seed, device)
         observation: Observation = load_check(check).observe(subject)
-        if nudge_seed is None and dtype != torch.float64:
+        if nudge_seed is None and dtype == self._dtype:
             control.impossible = subject.impossible
         return observation
 
     def _subject(
-        self, check: str, microbatches: int, control: Control, replica: int, dtype: torch.dtype, nudge_seed: int | None
+        self,
+        check: str,
+        microbatches: int,
+        control: Control,
+        replica: int,
+        dtype: torch.dtype,
+        nudge_seed: int | None,
+        device: torch.device | None = None,
     ) -> Subject:
-        place = supporting(dtype, self.device) if dtype == torch.float64 else self.device
+        place = device or (supporting(dtype, self.device) if dtype == torch.float64 else self.device)
         model = cast(copy.deepcopy(self.model), dtype).to(place)
         if nudge_seed is not None:
             nudge(model, self._settings.seed + nudge_seed)

@@ -3,8 +3,8 @@
 import torch
 
 from shardparity.catalog.build import Built, build
+from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.catalog.steadying import use_every_expert
-from shardparity.catalog.tiny import growth_for
 from shardparity.compare.precision import cast
 from shardparity.core.case import Case
 from shardparity.core.settings import Settings
@@ -18,7 +18,9 @@ def dtype_of(settings: Settings) -> torch.dtype:
 def build_for(case: Case) -> Built:
     """Rounded to the tested dtype, so that the float64 run starts from the very same numbers."""
     settings = case.settings
-    built = build(case.spec, settings.seed, settings.attention, growth_for(case.plan), settings.dtype != "float32")
+    built = build(
+        case.spec, settings.seed, settings.attention, growth_for(case.plan, case.spec), settings.dtype != "float32"
+    )
     cast(built.model, dtype_of(settings))
     if settings.dtype != "float32" and use_every_expert(built.model):
         built.notes.append("every token went to every expert, since rounding would flip the routing in this dtype")

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardparity.catalog.tiny import growth_for
+from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.evidence import holding_of, weigh
 from shardparity.compare.heads import pool_heads
@@ -17,7 +17,7 @@ from shardparity.compare.stages import excuse_other_stages_caches
 from shardparity.compare.verdict import judge
 from shardparity.core.case import Case
 from shardparity.core.errors import UnavailableError, UnsupportedError, UsageError, one_line, some_of
-from shardparity.core.results import Diagnosis, Finding, Verdict
+from shardparity.core.results import Diagnosis, Finding, Outcome, Verdict
 from shardparity.core.spec import Source
 from shardparity.diagnosis.examination import conclude
 from shardparity.diagnosis.symptoms import Symptoms
@@ -69,6 +69,11 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
         doubt_slices(plan, reference.model, [report.reads for report in reports]),
     )
     judged = _judge(case, [report.observation for report in reports], next(filter(None, doubts), None))
+    if done.against_cpu:
+        is_to_blame = done.against_cpu.outcome is Outcome.MISMATCH and judged.outcome is not Outcome.MISMATCH
+        judged = (done.against_cpu if is_to_blame else judged).model_copy(
+            update={"device_ratio": done.against_cpu.ratio}
+        )
     notes = [*reference.notes, *done.notes, *(note for report in reports for note in report.notes), *judged.notes]
     notes += [f"the unsplit model cannot {step} ({why})" for step, why in done.impossible.items()]
     return judged.model_copy(update={"evidence": weighed[0][0], "notes": list(dict.fromkeys(notes))})
@@ -114,8 +119,7 @@ def _judge(case: Case, observations: list[Observation], doubt: str | None) -> Ve
 
 
 def reference_for(case: Case) -> Reference:
-    growth = growth_for(case.plan) if case.spec.is_tiny else 1
-    key = (case.spec, case.settings, growth, case.plan.replicas)
+    key = (case.spec, case.settings, growth_for(case.plan, case.spec), case.plan.replicas)
     if not (_latest and _latest[0][0] == key):
         _latest.clear()
         _latest.append((key, _built(lambda: Reference(case))))

@@ -105,12 +105,12 @@ def _batches(case: Case, reference: Reference, replica: int) -> list[Arguments]:
 def _arguments(case: Case) -> str:
     spec, settings = case.spec, case.settings
     wanted = {"imports", "dtype", "device", "attention", "extra_outputs", "seed", "timeout", "atol", "rtol"}
-    wanted |= {"training", "samples", "own_models"}
+    wanted |= {"training", "samples", "own_models", "shrink", "layers", "trust_remote_code", "recipes"}
     others = settings.model_dump(mode="json", include=wanted, exclude_unset=True)
     others |= {"checks": case.check, **({"options": case.options} if case.options else {})}
     plan = case.plan.model_dump(mode="json", exclude_unset=True)
     first = [spec.location or spec.class_name, settings.parallelizer, plan]
-    others |= {"class_name": spec.class_name} if spec.is_checkpoint else {}
+    others |= {"class_name": spec.class_name} if spec.has_a_config else {}
     return ", ".join([*map(repr, first), *(f"{name}={value!r}" for name, value in others.items())])
 
 

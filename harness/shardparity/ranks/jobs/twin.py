@@ -33,6 +33,7 @@ from shardparity.ranks.devices import find_devices
 from shardparity.ranks.jobs.models import build_for, dtype_of
 from shardparity.ranks.jobs.parts import PartKeeper
 from shardparity.ranks.jobs.setup import parallelizer_for
+from shardparity.ranks.staging import stage_through_host
 
 # The main process keeps the time. torch must not give up first, or a hang would be reported as an error.
 _NEVER = timedelta(days=20)
@@ -69,6 +70,8 @@ def connect(folder: str, size: int, device: str) -> None:
         os.environ.setdefault(variable, str(loopback))
     devices = find_devices(device)
     devices.claim(int(rank))
+    if devices.are_shared(size):
+        stage_through_host(torch._C._dispatch_key_for_device(devices.type))
     os.environ["SHARDPARITY_SCRATCH"] = f"{folder}/scratch"
     meeting = f"file://{folder}/store"
     dist.init_process_group(devices.backend(size), meeting, rank=int(rank), world_size=size, timeout=_NEVER)

@@ -1,6 +1,7 @@
 """Puts the pipeline in place of a model's `forward`."""
 
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel
 
 from shardparity.catalog.ends import EndLayer, Slot
 from shardparity.catalog.units import Units, find_units
-from shardparity.core.errors import PlanError
+from shardparity.core.errors import ParityWarning, PlanError
 from shardparity.core.plan import Plan
 from shardparity.parallelizers.builtin import agreement
 from shardparity.parallelizers.builtin.patching import Undo, first_of, using_attributes, using_weights, with_first
@@ -63,6 +64,10 @@ class Pipeline:
         self._microbatches = plan.microbatches or (plan.pp if isinstance(model, PreTrainedModel) else 1)
         self._units = find_units(model)
         survey = take_survey(model, example_inputs)
+        if survey.draws and self._microbatches > 1:
+            self._microbatches = 1
+            note = "ran the batch as one micro-batch: the model draws random numbers, which depend on the rows"
+            warnings.warn(note, ParityWarning, stacklevel=2)
         self._plan, self._functions = plan, survey.functions
         counts = allocate(survey.layer_count, plan.pp * plan.stages_a_rank, plan.layers_per_stage)
         spread = {id(slot.weight): layer for layer in slices_by_stage for slot in layer.axes}

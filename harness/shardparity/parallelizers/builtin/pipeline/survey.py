@@ -5,6 +5,7 @@ It runs on a copy whose weights are one number each, so it needs memory for one 
 
 import copy
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,8 @@ from shardparity.parallelizers.builtin.pipeline.intercepting import Function, en
 from shardparity.parallelizers.wrapping import Forward
 
 _HARMLESS_WEIGHT = 0.01
+# These are tagged as random for the dropout that they have in training.
+_MAY_NOT_DRAW = re.compile("attention|dropout|rnn|lstm|gru|rrelu")
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Survey:
     """What the glue reads before the first call."""
     functions: set[Function] = field(default_factory=set)
     """The autograd functions that call units."""
+    draws: bool = False
+    """The model takes random numbers even in eval mode."""
 
     @property
     def layer_count(self) -> int:
@@ -80,6 +85,7 @@ def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
             f"cannot make inputs for {type(model).__name__} from its config ({one_line(error, 120)}); "
             "set the model's example_inputs before parallelize()"
         ) from error
+    survey.draws = reads.has_drawn
     return survey
 
 
@@ -94,7 +100,7 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
 class _WeightReads(TorchDispatchMode):
     def __init__(self, model: nn.Module, into: set[str]) -> None:
         super().__init__()
-        self.into = into
+        self.into, self.has_drawn = into, False
         self._names = {weight.untyped_storage(): name for name, weight in model.named_parameters()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -106,5 +112,6 @@ class _WeightReads(TorchDispatchMode):
             # Some kernels refuse a tensor without strides, so it is filled in for this one operation.
             return tensor if func.is_view else tensor.clone(memory_format=torch.contiguous_format)
 
+        self.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags and not _MAY_NOT_DRAW.search(str(func))
         filled_args, filled_kwargs = tree_map_only(torch.Tensor, read, (args, kwargs or {}))
         return func(*filled_args, **filled_kwargs)

@@ -1,6 +1,7 @@
 """Splits a whole model across the tp ranks."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 from torch import nn
@@ -23,9 +24,14 @@ _MOST_RANKS = 256
 class TensorSplit:
     """Made from the whole model, before any other split."""
 
-    def __init__(self, model: nn.Module, ends: Ends) -> None:
+    def __init__(self, model: nn.Module, ends: Ends, taken: Sequence[nn.Module] = ()) -> None:
+        """`taken` are the modules that another split has."""
         self._model, found = model, find_blocks(model)
-        self.blocks, self.whole = found.blocks, found.whole | ends.whole
+        others = {module for each in taken for module in each.modules()}
+        self.blocks = [block for block in found.blocks if block.module not in others]
+        self.whole = {
+            path: why for path, why in found.whole.items() if model.get_submodule(path) not in others
+        } | ends.whole
         self._unused = found.unused
         self._ends = [layer for layer in ends.layers if layer.is_vocabulary]
 

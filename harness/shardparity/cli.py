@@ -13,13 +13,14 @@ import typer
 from rich.console import Console
 
 from shardparity.core.config import load_settings
+from shardparity.core.coverage import Filters
 from shardparity.core.errors import UsageError
 from shardparity.core.expecting import update_expectations
 from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS, Flag
 from shardparity.core.run import Run
 from shardparity.core.section import FLAGS
 from shardparity.core.settings import Settings
-from shardparity.reporting.listing import family_lines, policy_lines
+from shardparity.reporting import listing
 from shardparity.reporting.progress import Progress
 from shardparity.reporting.summary import print_summary
 from shardparity.reporting.text import environment_line, harmless
@@ -118,26 +119,32 @@ def expect(
 
 @app.command("list")
 def list_models(
-    models: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]...", help="These models, and not the core families.")
-    ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="The classes of every model type.")] = False,
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="These, and not every type.")] = None,
+    core: Annotated[bool, typer.Option("--core", help="The core families alone.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Every model type, which is the default.")] = False,
+    task: Annotated[str, typer.Option("--task", metavar="TASK", help="Types that have a class for it.")] = "",
+    match: Annotated[str, typer.Option("--match", metavar="TEXT", help="Types with this in a name.")] = "",
+    only: Annotated[
+        str, typer.Option("--only", metavar="WHAT", help="covered, uncovered, recipe, or an axis such as ep.")
+    ] = "",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     policies: Annotated[bool, typer.Option("--policies", help="The tensor-parallel policies instead.")] = False,
-    imports: Annotated[str, typer.Option("--imports", metavar="A,B", help="Modules that register policies.")] = "",
+    imports: Annotated[
+        str | None, typer.Option("--imports", metavar="A,B", help="Modules that register policies.")
+    ] = None,
+    config: Annotated[str | None, typer.Option("--config", metavar="FILE", help="A config with recipes.")] = None,
 ) -> int:
-    """List model types, with their classes and tasks, and what tensor parallelism leaves whole."""
-    if bool(models) + everything + policies > 1:
-        raise UsageError("MODEL, --all and --policies each choose what to list; give one of them")
-    with Session(Settings.parse({"imports": imports}, FLAGS)) as session:
+    """List model types, with their classes and splits, or why they are not covered. Each is built and called."""
+    if bool(models) + core + everything + policies > 1:
+        raise UsageError("MODEL, --core, --all and --policies each choose what to list; give one of them")
+    wanted = Filters.parse({"task": task or None, "match": match, "only": only or None}, FLAGS)
+    with Session(load_settings({"imports": imports, "config": config})) as session:
         if policies:
-            sections = (policy_lines(*policy) for policy in session.policies())
+            listing.print_policies(session.policies(), as_json)
         else:
-            sections = (
-                family_lines(family, None if everything else session.tensor_coverage(family))
-                for family in session.families(models or (), core_only=not everything)
-            )
-        for lines in sections:
-            print(harmless("\n".join(lines)))
+            families = filter(wanted.takes, session.families(models or (), core_only=core))
+            found = (session.coverage(family, with_tensor=bool(models) or core) for family in families)
+            listing.print_coverage(filter(wanted.shows, found), as_json)
     return 0
 
 

@@ -1,17 +1,22 @@
 """Everything that differs between versions of transformers, or that leans on its private names."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from importlib import import_module
 from importlib.metadata import version
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
+import torch
 import transformers
 from torch import nn
-from transformers import conversion_mapping
-from transformers.utils import output_capturing
 
+_IS_VERSION_4 = transformers.__version__.startswith("4.")
+_capturing: Any = import_module("transformers.utils." + ("generic" if _IS_VERSION_4 else "output_capturing"))
 CACHE_NAMES = ("cache", "past_key_values")
 _NO_ARGUMENTS = {"_out_features", "_out_indices", "out_features", "id2label", "label2id", "dtype", "torch_dtype"}
 
@@ -73,17 +78,54 @@ def name_like(source: Any, loaded: Any) -> None:
 
 def output_collector() -> Any:
     """The lists into which hooks are gathering hidden states and attentions for the running forward."""
-    return output_capturing._active_collector.get()
+    if not _IS_VERSION_4:
+        return _capturing._active_collector.get()
+    # Version 4 keeps them in a local variable of the decorator around each model's forward.
+    found, frame = [], cast(FrameType | None, sys._getframe())
+    while frame := frame and frame.f_back:
+        if "collected_outputs" in frame.f_code.co_cellvars:
+            found.append(frame.f_locals["collected_outputs"])
+    return found
+
+
+@contextlib.contextmanager
+def keeping_forwards(roots: Iterable[nn.Module]) -> Iterator[None]:
+    """Version 4 patches modules to collect their outputs, and leaves them so if the forward pass is cut short."""
+    modules = [module for root in roots for module in root.modules()] if _IS_VERSION_4 else []
+    before = {module: vars(module).get("forward") for module in modules}
+    try:
+        yield
+    finally:
+        for module, forward in before.items():
+            vars(module).pop("forward", None)
+            vars(module).update({"forward": forward} if forward else {})
+
+
+def mend(model_class: type) -> None:
+    """Transformer-XL calls `type_as(dtype=...)` on its positions, which torch does not take, and so cannot run."""
+    if model_class.__module__.endswith("modeling_transfo_xl"):
+        vars(sys.modules[model_class.__module__])["torch"] = _TorchForTransformerXL()
+
+
+class _TorchForTransformerXL:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def arange(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        steps: torch.Tensor = torch.arange(*args, **kwargs)
+        vars(steps)["type_as"] = steps.detach().to
+        return steps
 
 
 def capture_outputs_like(subclass: type, plain_class: type) -> None:
     """transformers notes what a class can output in its constructor, under the exact class."""
     recordable = getattr(plain_class, "_can_record_outputs", None)
-    dict.__setitem__(output_capturing._CAN_RECORD_REGISTRY, str(subclass), recordable)
+    dict.__setitem__(_capturing._CAN_RECORD_REGISTRY, str(subclass), recordable)
 
 
 def prepare_for_checkpoints() -> None:
-    conversion_mapping.get_checkpoint_conversion_mapping("llama")
+    if not _IS_VERSION_4:
+        import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 
 
 def quieten() -> None:

@@ -79,7 +79,9 @@ class Matrix:
         names_a_plan = settings.plan.names_mesh or settings.plan.options
         specs = [spec for spec in specs if any(checks.applies(name, spec) for name in names)]
         plans = (DEFAULT_PLAN,) if names_a_plan else (DEFAULT_PLAN, *FULL_PLANS, Plan(ep=2))
-        return [case for plan in plans for case in self._cases(specs, plan, names)]
+        cases = [case for plan in plans for case in self._cases(specs, plan, names)]
+        # Plans that give the unsplit model the same rows share its runs, if they follow one another.
+        return sorted(cases, key=lambda case: (case.spec.class_name, case.plan.replicas, names.index(case.check)))
 
     def _read(self, model: str, class_name: str | None = None) -> Reading:
         """The user's own names win."""
@@ -143,8 +145,7 @@ class Matrix:
         plan = settings.plan if settings.plan.names_mesh else default.overlaid(settings.plan)
         _require_a_split(plan)
         options = (options or {}) | settings.options
-        recipes = json.dumps(settings.model_dump(mode="json", exclude_unset=True).get("recipes", {}), sort_keys=True)
-        specs = [replace(spec, recipes=recipes) for spec in specs] if settings.recipes else specs
+        specs = with_recipes(specs, settings)
         pairs = [(spec, check) for spec in specs for check in names or self._checks]
         # Where no check that was asked for applies, the cases stay, to say why they are unavailable.
         pairs = [(spec, check) for spec, check in pairs if checks.applies(check, spec)] or pairs
@@ -153,6 +154,11 @@ class Matrix:
             for spec, check in pairs
             for chosen in checks.plans_of(check, plan)
         ]
+
+
+def with_recipes(specs: Sequence[ModelSpec], settings: Settings) -> list[ModelSpec]:
+    tables = {name: recipe.model_dump(mode="json", exclude_unset=True) for name, recipe in settings.recipes.items()}
+    return [replace(spec, recipes=json.dumps(tables, sort_keys=True) if tables else "") for spec in specs]
 
 
 def validate(settings: Settings) -> None:

@@ -8,14 +8,14 @@ from itertools import groupby
 from typing import Any, Self
 
 from shardparity.core.case import Case
-from shardparity.core.coverage import TensorCoverage
+from shardparity.core.coverage import Coverage
 from shardparity.core.errors import UnavailableError, UsageError
 from shardparity.core.expectations import Expectations
 from shardparity.core.own_models import registered_models
 from shardparity.core.results import Outcome, Result
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
-from shardparity.matrix import Matrix, Selection, validate
+from shardparity.matrix import Matrix, Selection, validate, with_recipes
 from shardparity.ranks.postmortem import JobFailedError
 from shardparity.ranks.runner import Runner
 from shardparity.sizing import sized_up
@@ -45,18 +45,26 @@ class Session:
 
     def families(self, models: Sequence[str], core_only: bool) -> list[list[ModelSpec]]:
         """The classes of each of these models, or without any, of each model type."""
+        ask, settings = self._runner.ask, self.settings
         with _setting_up():
             if models:
-                return [list(self._runner.ask(".catalog.resolve:resolve", model).specs) for model in models]
-            specs = self._runner.ask(".catalog.classes:core_specs" if core_only else ".catalog.resolve:all_specs")
+                return [
+                    with_recipes(ask(".catalog.resolve:resolve", model, None, settings).specs, settings)
+                    for model in models
+                ]
+            specs = with_recipes(
+                ask(".catalog.classes:core_specs" if core_only else ".catalog.resolve:all_specs"), settings
+            )
         return [list(family) for _, family in groupby(specs, lambda spec: spec.model_type)]
 
-    def tensor_coverage(self, family: list[ModelSpec]) -> TensorCoverage | str:
-        with _setting_up():
-            coverage: TensorCoverage | str = self._runner.ask(
-                ".parallelizers.listing:tensor_coverage", family, self.settings.imports
+    def coverage(self, family: list[ModelSpec], with_tensor: bool) -> Coverage:
+        try:
+            found: Coverage = self._runner.ask(
+                ".parallelizers.listing:coverage", family, self.settings.imports, with_tensor
             )
-            return coverage
+        except JobFailedError as error:
+            return Coverage(tuple(family), str(error))
+        return found
 
     def policies(self) -> list[tuple[str, dict[str, tuple[str, ...]]]]:
         with _setting_up():

@@ -1,5 +1,6 @@
 """Builds the model that a spec describes: the same one in every process."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,5 +97,10 @@ def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: Growth | Non
 
 
 def _construct(model_class: Any, config: Any, attention: str) -> nn.Module:
-    model: nn.Module = model_class._from_config(config, attn_implementation=attention, dtype=torch.float32)
+    try:
+        model: nn.Module = model_class._from_config(config, attn_implementation=attention, dtype=torch.float32)
+    except ImportError as error:
+        if package := re.search(r"requires the (\S+) library", str(error)):
+            raise UnavailableError(f"{model_class.__name__} needs an optional package: {package[1]}") from error
+        raise
     return model

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
+from shardparity import compat
 from shardparity.core.errors import UnavailableError, one_line
 from shardparity.core.files import read_fixture
 from shardparity.core.spec import ModelSpec, Task
@@ -82,6 +83,7 @@ def load_class(name: str) -> Any:
         raise UnavailableError(f"transformers cannot load {name}: {one_line(error)}") from error
     if getattr(found, "is_dummy", False):
         raise UnavailableError(f"{name} needs an optional package: {', '.join(map(str, found._backends))}")
+    compat.mend(found)
     return found
 
 

@@ -49,4 +49,4 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _attends(block: nn.Module) -> bool:
-    return any("Attention" in type(module).__name__ for module in block.modules())
+    return any(word in type(module).__name__ for module in block.modules() for word in ("Attention", "Attn"))

@@ -1,6 +1,14 @@
-"""How the built-in tensor parallelism would split a model, as `shardparity list` shows it."""
+"""What `shardparity list` shows of a model."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from shardparity.core.plan import AXES
+from shardparity.core.section import Section, one_of
+from shardparity.core.spec import ModelSpec, Task
+
+NO_EXPERTS = "the model has no experts to split along ep"
 
 
 @dataclass(frozen=True)
@@ -12,3 +20,38 @@ class TensorCoverage:
     """Of the blocks' weights, what one of two ranks holds. None where two do not divide it."""
     whole: dict[str, list[str]]
     """For each reason, the matrices and layers that stay whole on every rank. `*` stands for any layer's number."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What came of building and calling the first class of a model type."""
+
+    classes: tuple[ModelSpec, ...]
+    reason: str | None = None
+    """Why it is not covered."""
+    uses_a_recipe: bool = False
+    declined: dict[str, str] = field(default_factory=dict)
+    """For each axis that the built-in parallelizer does not split it along, why."""
+    notes: tuple[str, ...] = ()
+    tensor: TensorCoverage | str | None = None
+
+    @property
+    def splits(self) -> list[str]:
+        return [] if self.reason else [axis for axis in AXES if axis not in self.declined]
+
+
+class Filters(Section):
+    task: Annotated[str, one_of(tuple(Task))] | None = None
+    match: str = ""
+    only: Annotated[str, one_of(("covered", "uncovered", "recipe", *AXES))] | None = None
+
+    def takes(self, classes: Sequence[ModelSpec]) -> bool:
+        """What can be said before a model is built."""
+        names = " ".join(f"{spec.model_type} {spec.class_name}" for spec in classes)
+        return self.match.lower() in names.lower() and (
+            not self.task or any(spec.task == self.task for spec in classes)
+        )
+
+    def shows(self, coverage: Coverage) -> bool:
+        marks = ["uncovered" if coverage.reason else "covered", *["recipe"] * coverage.uses_a_recipe, *coverage.splits]
+        return self.only in (None, *marks)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from shardparity.core.errors import UsageError, way_out
 
@@ -23,6 +23,17 @@ def _not_boolean(value: Any) -> Any:
 
 def folded(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def one_of(choices: tuple[str, ...], spellings: dict[str, str] | None = None) -> AfterValidator:
+    def choose(value: str) -> str:
+        word = value.lower().removeprefix("torch.")
+        word = (spellings or {}).get(word, word)
+        if word not in choices:
+            raise ValueError(f"'{value}' is not known; {way_out(word, choices)}")
+        return word
+
+    return AfterValidator(choose)
 
 
 FLAGS = "the command line"

@@ -5,12 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator
 
-from shardparity.core.errors import way_out
 from shardparity.core.own_models import TARGET
 from shardparity.core.plan import Plan
 from shardparity.core.recipe import Recipe
 from shardparity.core.samples import Samples, beside_config
-from shardparity.core.section import CommaSeparated, Integer, Number, Section, folded
+from shardparity.core.section import CommaSeparated, Integer, Number, Section, folded, one_of
 from shardparity.core.training import GENTLE, Training
 
 PROFILES = ("quick", "full", "pretrained")
@@ -22,17 +21,6 @@ _DTYPE_SPELLINGS = {
     "fp16": "float16",
     "half": "float16",
 }
-
-
-def _one_of(choices: tuple[str, ...], spellings: dict[str, str] | None = None) -> AfterValidator:
-    def choose(value: str) -> str:
-        word = value.lower().removeprefix("torch.")
-        word = (spellings or {}).get(word, word)
-        if word not in choices:
-            raise ValueError(f"'{value}' is not known; {way_out(word, choices)}")
-        return word
-
-    return AfterValidator(choose)
 
 
 Names = Annotated[tuple[str, ...], CommaSeparated]
@@ -68,16 +56,16 @@ def _has_a_target(table: dict[str, Any]) -> dict[str, Any]:
 
 class Settings(Section):
     models: Names = ()
-    profile: Annotated[str, _one_of(PROFILES)] = "quick"
+    profile: Annotated[str, one_of(PROFILES)] = "quick"
     checks: Annotated[tuple[Annotated[str, BeforeValidator(folded)], ...], CommaSeparated] = ()
     parallelizer: str = Field("builtin", min_length=1)
     imports: Names = ()
     plan: Plan = Plan()
     options: dict[str, JsonValue] = Field(default_factory=dict)
 
-    dtype: Annotated[str, _one_of(DTYPES, _DTYPE_SPELLINGS)] = "float32"
+    dtype: Annotated[str, one_of(DTYPES, _DTYPE_SPELLINGS)] = "float32"
     device: Annotated[str, BeforeValidator(folded)] = "auto"
-    attention: Annotated[str, _one_of(("eager", "sdpa"))] | None = None
+    attention: Annotated[str, one_of(("eager", "sdpa"))] | None = None
     extra_outputs: bool = True
     seed: Integer = Field(0, ge=0, lt=2**32)
     timeout: Number = Field(600, gt=0, le=10**6)

@@ -63,6 +63,7 @@ def companions(request: Request, tokens: Arguments) -> Arguments:
     if request.setting("n_langs", default=1) > 1:
         extra["langs"] = second_half
     extra["global_attention_mask"] = ((place == 0) | (place == 2)).long() * mask
+    extra["mm_token_type_ids"] = torch.zeros_like(mask)
     if request.takes("bbox"):
         half = request.setting("max_2d_position_embeddings", default=1000) // 2
         corner, size = request.integers("boxes", 0, half, 2, rows, length, 2)

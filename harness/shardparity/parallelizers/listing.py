@@ -1,18 +1,68 @@
 """What `shardparity list` asks about the built-in parallelizer."""
 
-from shardparity.catalog.build import skeleton
-from shardparity.core.coverage import TensorCoverage
-from shardparity.core.errors import UsageError, one_line
+import torch
+from torch import nn
+
+from shardparity.catalog.build import build, skeleton
+from shardparity.catalog.tiny import uses_a_recipe
+from shardparity.compare.observation import flatten
+from shardparity.core.coverage import Coverage, TensorCoverage
+from shardparity.core.errors import PlanError, UnavailableError, UsageError, one_line
 from shardparity.core.importing import import_user_module
+from shardparity.core.plan import AXES, Plan
 from shardparity.core.spec import ModelSpec
+from shardparity.inputs.make import make_batch
+from shardparity.parallelizers.builtin.composition import Composition
 from shardparity.parallelizers.builtin.tensor.coverage import coverage_of
 from shardparity.parallelizers.builtin.tensor.lookup import available_policies
 
 
-def tensor_coverage(specs: list[ModelSpec], imports: tuple[str, ...]) -> TensorCoverage | str:
-    """Of a family: the class whose rank holds most, with what stays whole in any class. Or why it is not known."""
+def coverage(specs: list[ModelSpec], imports: tuple[str, ...], with_tensor: bool) -> Coverage:
+    """A tiny model is built and called. Of a checkpoint, the config alone is read."""
     for name in imports:
         import_user_module(name)
+    first, notes = specs[0], list[str]()
+    try:
+        model = build(first).model if first.is_tiny else skeleton(first)
+        notes += _call(model, first) if first.is_tiny else []
+        has_recipe = first.is_tiny and uses_a_recipe(first, model.config_class)
+    except UsageError:
+        raise
+    except Exception as error:
+        reason = (
+            str(error)
+            if isinstance(error, UnavailableError)
+            else f"its tiny model cannot be built: {one_line(error, 200)}"
+        )
+        return Coverage(tuple(specs), reason)
+    declined = {axis: why for axis in AXES if (why := _declined(model, axis))}
+    return Coverage(
+        tuple(specs), None, has_recipe, declined, tuple(notes), _tensor_coverage(specs) if with_tensor else None
+    )
+
+
+@torch.no_grad()
+def _call(model: nn.Module, spec: ModelSpec) -> list[str]:
+    batch = make_batch(model, spec)
+    floats = [
+        leaf
+        for _, leaf in flatten(model(**batch.labelled))
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+    ]
+    if not floats or any(leaf.isnan().any() for leaf in floats):
+        raise UnavailableError("the unsplit model's output holds " + ("NaN" if floats else "no floats to compare"))
+    return batch.notes
+
+
+def _declined(model: nn.Module, axis: str) -> str | None:
+    try:
+        return Composition(model, Plan.parse({axis: 2}, "plan")).reason_to_decline()
+    except PlanError as error:
+        return str(error)
+
+
+def _tensor_coverage(specs: list[ModelSpec]) -> TensorCoverage | str:
+    """Of a family: the class whose rank holds most, with what stays whole in any class. Or why it is not known."""
     try:
         models = [skeleton(spec) for spec in specs]
     except UsageError:
@@ -21,14 +71,14 @@ def tensor_coverage(specs: list[ModelSpec], imports: tuple[str, ...]) -> TensorC
         return f"the model cannot be built ({one_line(error, 100)})"
     every = [coverage_of(model) for model in models]
     whole: dict[str, dict[str, None]] = {}
-    for coverage, model in zip(every, models, strict=True):
+    for each, model in zip(every, models, strict=True):
         prefix = f"{getattr(model, 'base_model_prefix', '')}."
-        for reason, paths in coverage.whole.items():
+        for reason, paths in each.whole.items():
             whole.setdefault(reason, {}).update(dict.fromkeys(path.removeprefix(prefix) for path in paths))
     return TensorCoverage(
-        policies=tuple(dict.fromkeys(name for coverage in every for name in coverage.policies)),
-        sizes=tuple(size for size in every[0].sizes if all(size in coverage.sizes for coverage in every)),
-        share=max((coverage.share for coverage in every if coverage.share), default=None),
+        policies=tuple(dict.fromkeys(name for each in every for name in each.policies)),
+        sizes=tuple(size for size in every[0].sizes if all(size in each.sizes for each in every)),
+        share=max((each.share for each in every if each.share), default=None),
         whole={reason: list(paths) for reason, paths in whole.items()},
     )
 

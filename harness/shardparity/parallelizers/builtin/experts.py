@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardparity.catalog.ends import Slot
 from shardparity.catalog.steadying import routers
+from shardparity.core.coverage import NO_EXPERTS
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import Undo, using_attributes, using_weights
 from shardparity.parallelizers.builtin.tensor.layers import sum_parts
@@ -45,7 +46,7 @@ class ExpertSplit:
             apart = [path for path, _ in self._model.named_modules() if path.endswith("experts")]
             if apart or routers(self._model):
                 return "the model's experts are not stacked in one weight, which the built-in ep needs"
-            return "the model has no experts to split along ep"
+            return NO_EXPERTS
         misfit = next((bank for bank in self.banks if bank.count % size), None)
         return f"ep {size} does not divide the {misfit.count} experts of {misfit.path}" if misfit else None
 

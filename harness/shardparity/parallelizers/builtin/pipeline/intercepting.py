@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from shardparity import compat
 from shardparity.catalog.units import Units
 from shardparity.parallelizers.wrapping import Forward, wrap_method
 
@@ -34,7 +35,7 @@ def intercepting(units: Units, handler: Handler) -> Iterator[None]:
 
         return call
 
-    with contextlib.ExitStack() as stack:
+    with compat.keeping_forwards(units.modules.values()), contextlib.ExitStack() as stack:
         for name, module in units.modules.items():
             stack.callback(wrap_method(module, functools.partial(wrap, name)))
         yield

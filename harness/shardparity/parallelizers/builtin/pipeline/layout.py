@@ -1,6 +1,6 @@
 """Which stage makes each call, and which stages hold each weight."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from torch import nn
@@ -58,6 +58,16 @@ def lay_out(
         calls[call.unit].append(stage)
         hold(call.weights | unit_weights[call.unit], stage)
         hold(call.glue_weights, stage, onwards=True)
+
+    # A call that only training makes is made by whichever stage has been reached.
+    reached, earlier = 0, Counter[str]()
+    for call in survey.training_calls:
+        if earlier[call.unit] >= len(calls[call.unit]):
+            calls[call.unit].append(reached)
+        reached = max(reached, calls[call.unit][earlier[call.unit]])
+        earlier[call.unit] += 1
+        hold(call.weights | unit_weights[call.unit], reached)
+        hold(call.glue_weights, reached, onwards=True)
 
     # Other inputs may reach a unit that the survey did not. It goes where its weights are, or with its neighbour.
     neighbour = 0

@@ -3,6 +3,7 @@
 It runs on a copy whose weights are one number each, so it needs memory for one weight at a time.
 """
 
+import contextlib
 import copy
 import inspect
 import re
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from shardparity.catalog.steadying import for_training
 from shardparity.catalog.units import find_units
 from shardparity.core.errors import PlanError, one_line
 from shardparity.inputs.make import example_inputs
@@ -42,6 +44,8 @@ class Survey:
     """What the glue reads before the first call."""
     functions: set[Function] = field(default_factory=set)
     """The autograd functions that call units."""
+    training_calls: list[Call] = field(default_factory=list)
+    """Looked for only where some unit is not called in eval mode."""
     draws: bool = False
     """The model takes random numbers even in eval mode."""
 
@@ -52,6 +56,15 @@ class Survey:
 
 def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
     hollow = _hollow_copy(model).eval()
+    survey = _dry_run(hollow, inputs)
+    if find_units(hollow).modules.keys() - {call.unit for call in survey.calls}:
+        # A model that cannot train on these inputs can still be split for inference.
+        with contextlib.suppress(Exception):
+            survey.training_calls = _dry_run(for_training(hollow), inputs).calls
+    return survey
+
+
+def _dry_run(hollow: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
     device = next(hollow.parameters()).device
     units, survey = find_units(hollow), Survey()
     reads = _WeightReads(hollow, survey.opening_weights)
@@ -82,7 +95,7 @@ def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
         if inputs is not None:
             raise
         raise PlanError(
-            f"cannot make inputs for {type(model).__name__} from its config ({one_line(error, 120)}); "
+            f"cannot make inputs for {type(hollow).__name__} from its config ({one_line(error, 120)}); "
             "set the model's example_inputs before parallelize()"
         ) from error
     survey.draws = reads.has_drawn

@@ -121,6 +121,7 @@ def test_no_weight_is_neutral_and_the_labels_give_a_loss(spec):
     batch = make_batch(model, spec)
     with torch.no_grad():
         output = model(**batch.labelled)
+    assert not batch.notes
     if batch.labels:
         assert 0 < abs(output.loss) < torch.inf
     else:
@@ -140,17 +141,18 @@ def test_text_is_awkward():
 
 
 def profile(**settings):
-    return (
-        Matrix(Settings(**settings), lambda job: classes.core_specs(), Abilities(frozenset(), {}, (), {}))
-        .for_run()
-        .cases
-    )
+    def ask(job, *arguments):
+        if arguments:
+            return [spec for spec in arguments[0] if spec.model_type == "mixtral"]
+        return getattr(classes, job.partition(":")[2])()
+
+    return Matrix(Settings(**settings), ask, Abilities(frozenset(), {}, (), {})).for_run().cases
 
 
 def test_the_quick_profile_has_every_family_and_task():
     cases = profile()
     assert len({case.spec.model_type for case in cases}) == 51
-    assert {case.spec.task for case in cases} == set(Task)
+    assert {case.spec.task for case in cases} == {task for task in Task if task.is_core}
 
 
 def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
@@ -163,10 +165,13 @@ def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
 def test_the_full_profile_has_every_class_under_each_split():
     cases = profile(profile="full")
     assert len({case.id for case in cases}) == len(cases)
+    others = len(classes.specs_outside_the_core())
     assert Counter(str(case.plan) for case in cases if case.check == "forward") == {
-        "pp2": 227,
-        "tp2": 227,
-        "fsdp2": 227,
+        "pp2": 227 + others,
+        "tp2": 227 + others,
+        "fsdp2": 227 + others,
+        "ep2": 1,
         "pp4": 51,
         "unsplit+embedding_slices=3+projection_slices=3": 51,
     }
+    assert {spec.class_name for spec in classes.leading_specs()} <= {case.spec.class_name for case in cases}

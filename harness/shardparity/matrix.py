@@ -78,8 +78,10 @@ class Matrix:
         names = [name for name in self._checks if settings.checks or name in CHECKS_OUTSIDE_THE_CORE]
         names_a_plan = settings.plan.names_mesh or settings.plan.options
         specs = [spec for spec in specs if any(checks.applies(name, spec) for name in names)]
-        plans = (DEFAULT_PLAN,) if names_a_plan else (DEFAULT_PLAN, *FULL_PLANS, Plan(ep=2))
-        cases = [case for plan in plans for case in self._cases(specs, plan, names)]
+        cases = self._cases(specs, DEFAULT_PLAN, names)
+        if specs and not names_a_plan:
+            cases += [case for plan in FULL_PLANS for case in self._cases(specs, plan, names)]
+            cases += self._cases(self._ask(".catalog.tiny:with_experts", specs), Plan(ep=2), names)
         # Plans that give the unsplit model the same rows share its runs, if they follow one another.
         return sorted(cases, key=lambda case: (case.spec.class_name, case.plan.replicas, names.index(case.check)))
 
@@ -88,12 +90,11 @@ class Matrix:
         factory = self._own_models.get(model)
         if factory and class_name:
             raise UsageError(f"--class goes with a hub id or a folder; {model} builds its own class, so drop it")
-        reading: Reading
-        if factory:
-            reading = self._ask(".catalog.custom:function_reading", model, factory)
-            return reading
+        own = (".catalog.custom:function_reading", model, factory)
         try:
-            reading = self._ask(".catalog.resolve:resolve", model, class_name, self._settings)
+            reading: Reading = self._ask(
+                *own if factory else (".catalog.resolve:resolve", model, class_name, self._settings)
+            )
         except UsageError as error:
             if str(error).startswith("unknown model") and (match := nearest(model, self._own_models)):
                 raise UsageError(f"unknown model '{model}'; did you mean '{match}'?") from error

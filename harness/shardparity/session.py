@@ -39,6 +39,7 @@ class Session:
         # Asking for the environment refuses an absent device, before anything is downloaded.
         _ = self.environment
         with _setting_up():
+            self._check_recipes()
             matrix = Matrix(self.settings, self._runner.ask, self._runner.abilities)
             selection = matrix.for_run() if model is None else matrix.for_model(model, class_name)
             return sized_up(selection, self._runner.ask)
@@ -47,6 +48,7 @@ class Session:
         """The classes of each of these models, or without any, of each model type."""
         ask, settings = self._runner.ask, self.settings
         with _setting_up():
+            self._check_recipes()
             if models:
                 return [
                     with_recipes(ask(".catalog.resolve:resolve", model, None, settings).specs, settings)
@@ -56,6 +58,10 @@ class Session:
                 ask(".catalog.classes:core_specs" if core_only else ".catalog.resolve:all_specs"), settings
             )
         return [list(family) for _, family in groupby(specs, lambda spec: spec.model_type)]
+
+    def _check_recipes(self) -> None:
+        if self.settings.recipes:
+            self._runner.ask(".catalog.own_recipes:check_recipes", self.settings.recipes)
 
     def coverage(self, family: list[ModelSpec], with_tensor: bool) -> Coverage:
         try:

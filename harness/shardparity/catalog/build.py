@@ -19,6 +19,7 @@ from shardparity.core.seeds import derive_seed
 from shardparity.core.spec import ModelSpec, Source
 
 MAX_TINY_PARAMETERS = 50_000_000
+_sizes: dict[tuple[ModelSpec, Growth | None], int] = {}
 
 
 @dataclass
@@ -82,15 +83,17 @@ def full_size_skeleton(spec: ModelSpec) -> nn.Module:
 
 
 def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: Growth | None, is_narrow: bool) -> nn.Module:
-    model_class = class_of(spec)
+    model_class, key = class_of(spec), (spec, growth)
 
     def construct() -> nn.Module:
         return _construct(model_class, tiny_config(spec, model_class.config_class, growth, is_narrow), attention)
 
-    with torch.device("meta"):
-        size = sum(weight.numel() for weight in construct().parameters())
-    if size > MAX_TINY_PARAMETERS:
-        raise UnavailableError(f"the shrunk config of {spec.class_name} still has {size:,} parameters")
+    if key not in _sizes:
+        # Some constructors draw even there, which must not reach the model that follows.
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            _sizes[key] = sum(weight.numel() for weight in construct().parameters())
+    if _sizes[key] > MAX_TINY_PARAMETERS:
+        raise UnavailableError(f"the shrunk config of {spec.class_name} still has {_sizes[key]:,} parameters")
     model = construct()
     enliven(model, seed)
     return model

@@ -19,6 +19,7 @@ from shardparity.catalog.shrinking.rules import is_integers, is_kind
 from shardparity.core.errors import UsageError
 
 _INDEX = "model.safetensors.index.json"
+_CONFIGS = ("config.json", "generation_config.json")
 _STACKS = (*DEPTHS, "encoder_layers", "num_encoder_layers", "num_decoder_layers")
 _NUMBERED = re.compile(r"(.+?)\.(\d+)\.")
 
@@ -62,7 +63,8 @@ def files_of_first_layers(location: str, count: int, depths: set[int]) -> Iterat
     later = _in_later_layers(files, count, depths)
     kept = {name: file for name, file in files.items() if name not in later}
     with tempfile.TemporaryDirectory(prefix="shardparity-") as folder:
-        for file in set(kept.values()):
+        beside = (file for file in _CONFIGS if cached_file(location, file, _raise_exceptions_for_missing_entries=False))
+        for file in {*kept.values(), *beside}:
             Path(folder, file).symlink_to(Path(cached_file(location, file)).resolve())
         Path(folder, _INDEX).write_text(json.dumps({"metadata": document.get("metadata", {}), "weight_map": kept}))
         yield folder

@@ -3,11 +3,13 @@
 import copy
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 from shardparity import compat
 from shardparity.catalog.configs import read_config
 from shardparity.catalog.recipes import recipe_for
 from shardparity.catalog.shrinking.growth import Growth
-from shardparity.catalog.shrinking.shrinker import Shrinker
+from shardparity.catalog.shrinking.shrinker import Shrinker, configs_within
 from shardparity.core.spec import ModelSpec, Source, Task
 
 LABEL_COUNT = 3
@@ -38,3 +40,17 @@ def tiny_config(spec: ModelSpec, config_class: Any, growth: Growth | None = None
 
 def uses_a_recipe(spec: ModelSpec, config_class: Any) -> bool:
     return Shrinker(spec, full_size_config(spec, config_class), Growth()).uses_a_recipe
+
+
+def with_experts(specs: list[ModelSpec]) -> list[ModelSpec]:
+    """Those whose tiny config counts experts. One whose config cannot be made is left out."""
+
+    def has_experts(spec: ModelSpec) -> bool:
+        try:
+            configs = configs_within(tiny_config(spec, CONFIG_MAPPING[spec.model_type]))
+            fields = [field for config in configs for field in compat.constructor_arguments(config).items()]
+        except Exception:
+            return False
+        return any(name.endswith("experts") and type(value) is int and value > 1 for name, value in fields)
+
+    return list(filter(has_experts, specs))

@@ -142,7 +142,8 @@ class Subject:
     def running(self, training: bool = False) -> Iterator[None]:
         torch.manual_seed(self._seed())
         self.onlooker.before_running()
-        may_draw = self.is_reference or "draws" in self.script
+        # Watching for draws is slow, and the plain run has shown whether training has any.
+        may_draw = "draws" in self.script or (self.is_reference and not (training and "has run" in self.script))
         with comparable(
             self.dtype, self.device, training, partial(self.script.update, draws=True) if may_draw else None
         ):

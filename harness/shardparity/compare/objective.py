@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
+from shardparity.compare.noise import MASK_MAGNITUDE
 from shardparity.compare.padding import padded_positions
 from shardparity.core.errors import UnsupportedError
 
@@ -34,7 +35,8 @@ def _score(tensor: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
     """Uneven across the features, since a final norm makes their plain sum and their square constant."""
     values = torch.atleast_2d(tensor.float())
     pattern = torch.arange(values.shape[-1], device=values.device).float().cos()
-    distances = (values - pattern).square()
+    # Masks that were written into scores would outweigh all else.
+    distances = (torch.where(values.abs() > MASK_MAGNITUDE, pattern, values) - pattern).square()
     if (padded := padded_positions(values, inputs, per_token=False)) is not None:
         distances = distances.masked_fill(padded.to(values.device), 0)
     return torch.sum(distances).div(len(values) * values.shape[-1])

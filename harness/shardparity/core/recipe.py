@@ -1,8 +1,8 @@
 """A few lines of data about one model type or class, for what cannot be derived."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from shardparity.core.section import Integer, Section
 
@@ -34,3 +34,14 @@ class Recipe(Section):
     inputs: dict[str, Drawn] = Field(default_factory=dict)
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
     omit: tuple[str, ...] = ()
+    mixes_rows: bool = False
+
+    @model_validator(mode="after")
+    def _grows_lists(self) -> Self:
+        for path in self.grows:
+            widths: Any = self.config
+            for name in path.split("."):
+                widths = widths.get(name) if isinstance(widths, dict) else None
+            if not (isinstance(widths, list) and all(type(width) is int for width in widths)):
+                raise ValueError(f"grows names '{path}', which is no list of widths in config; add it there")
+        return self

@@ -51,7 +51,7 @@ def forms(request: Request) -> list[Form]:
         for frames in (None, 64, 100)
         for by_bin in (False, True)
     ]
-    return [_fixed_spectra] * bool(request.setting("num_mel_bins", of="audio")) + spectra
+    return [_fixed_spectra, *spectra] if request.setting("num_mel_bins", of="audio") else [*spectra]
 
 
 def waveforms(request: Request) -> Arguments:

@@ -47,7 +47,8 @@ def forms(request: Request) -> list[Form]:
     by_patch = any(map(request.takes, ("spatial_shapes", "image_position_ids", "pixel_position_ids")))
     sizes = [partial(pixels, side=side) for side in _OTHER_SIDES]
     tiles = [partial(_tiles, count=count) for count in (1, 2)]
-    return [_patch_rows] * by_patch + [pixels, _with_sizes, *tiles, _frames, *sizes, _patch_rows]
+    whole: list[Form] = [pixels, _with_sizes, *tiles, _frames, *sizes]
+    return [_patch_rows, *whole] if by_patch else [*whole, _patch_rows]
 
 
 def pixels(request: Request, side: int | None = None) -> Arguments:
@@ -113,7 +114,7 @@ def _patches(request: Request, frames: int, down: int, across: int) -> torch.Ten
     """Rows, patches, channels, frames, and each patch's height and width."""
     height, width = _pair(request.setting("patch_size", "spatial_patch_size", default=8, of="image"))
     pictures = _pictures(request, frames, down * height, across * width)
-    cut = pictures.unflatten(4, (across, width)).unflatten(3, (down, height))
+    cut: torch.Tensor = pictures.unflatten(4, (across, width)).unflatten(3, (down, height))
     return cut.permute(0, 3, 5, 2, 1, 4, 6).flatten(1, 2).contiguous()
 
 
@@ -123,7 +124,7 @@ def _pictures(request: Request, count: int, height: int, width: int) -> torch.Te
     values = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2).float() / 64 - 2
     channels = request.setting("num_channels", "in_channels", default=3, of="image")
     picked = values[:, torch.arange(channels if isinstance(channels, int) else 3) % 3]
-    return picked.unflatten(0, (request.rows, count)).contiguous()
+    return picked.reshape(request.rows, count, -1, height, width).contiguous()
 
 
 def _pair(size: Any) -> tuple[int, int]:

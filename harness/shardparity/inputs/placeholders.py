@@ -44,7 +44,7 @@ def spliced(request: Request, tokens: Arguments, modality: str, count: int) -> A
     start = token_id(request, "vision_start_token_id", "image_start_token_id") if modality == "image" else None
     end = token_id(request, "vision_end_token_id", "image_end_token_id") if modality == "image" else None
     ids = torch.tensor([each for each in (start, *[token] * count, end) if each is not None])
-    is_image = (ids == token).long() * (modality == "image")
+    is_image = torch.tensor([int(each == token and modality == "image") for each in ids.tolist()])
     pieces = dict(zip(_BY_TOKEN, (ids, torch.ones_like(ids), is_image, is_image), strict=True))
     places = (tokens["attention_mask"].argmax(1) + _SPLICED_AFTER).tolist()
 

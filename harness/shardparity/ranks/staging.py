@@ -51,4 +51,5 @@ def _finished(value: Any) -> Any:
     """In place of gloo's own work, which cannot be waited for twice, and whose future has the copies on the host."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(value)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()

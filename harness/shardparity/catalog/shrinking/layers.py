@@ -17,8 +17,9 @@ def layer_changes(fields: Fields, sizes: Fields) -> Fields:
     if is_staged(fields):
         return {}
     name = depth_name(fields)
-    before, depth = (fields[name], sizes.get(name, fields[name])) if name else (None, _USUAL_DEPTH)
-    changes = {}
+    before: int | None = fields[name] if name else None
+    depth: int = (fields | sizes)[name] if name else _USUAL_DEPTH
+    changes: Fields = {}
     for key, value in (fields | sizes).items():
         if is_kind(key, "taps") and is_integers(value):
             changes[key] = _taps(value, depth, counts_from_one=key.endswith("out_indices"))

@@ -72,7 +72,7 @@ class Shrinker:
         if not (overrides and before):
             return {}
         every = {}
-        for layer, kind in enumerate(changes.get("layer_types", before)):
+        for layer, kind in enumerate(changes.get("layer_types") or before):
             own = overrides.get(before.index(kind), {}) if kind in before else {}
             small = fields | own | self._widths.changes(fields | own)
             # Heads that were wider stay so.

@@ -118,7 +118,7 @@ class Reference:
         subject = self._subject(check, microbatches, control, replica, dtype, nudge_seed, device)
         observation: Observation = load_check(check).observe(subject)
         if nudge_seed is None and dtype == self._dtype:
-            control.impossible = subject.impossible
+            control.impossible, subject.script["has run"] = subject.impossible, True
         return observation
 
     def _subject(

@@ -71,6 +71,8 @@ class Block:
         for name, reason in self.policy.whole_if.items():
             if attribute(self.module, name) or any(getattr(part.layer, name, None) for part in self.parts):
                 return reason
+        if self.policy.is_one_width and len({part.width for part in self.parts if part.role != "gathered"}) > 1:
+            return "its first layer is wider than its second, in a layout that no policy describes"
         if strangers := list(self._strangers()):
             return f"{strangers[0]} spans what the policy '{self.policy.name}' splits, and has no role in it"
         return None
@@ -114,6 +116,8 @@ def attribute(module: Any, path: str) -> Any:
 def _part(module: nn.Module, policy: Policy, role: str, name: str) -> Part:
     found = attribute(module, name)
     if isinstance(found, nn.Parameter) and role in ("column", "row", "weights"):
+        if found.ndim > 2 and role != "weights" and name not in policy.axes:
+            raise MisfitError(f"{name} is a stack of matrices, so its axis must be given")
         layer, axes = None, {name: policy.axes.get(name, 0)}
     elif isinstance(found, nn.Module) and found._parameters.get("weight") is not None and role != "weights":
         layer, axes = found, {f"{name}.weight": policy.axes.get(name, _usual_axis(found, role, name, policy))}

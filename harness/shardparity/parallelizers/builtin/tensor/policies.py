@@ -18,7 +18,14 @@ def _attention(name: str, column: str, row: str, **more: Any) -> Policy:
 
 
 def _mlp(name: str, column: str, row: str, **more: Any) -> Policy:
-    return Policy(name=f"{name}-mlp", column=tuple(column.split()), row=(row,), inner=INNER, **more)
+    return Policy(
+        name=f"{name}-mlp",
+        column=tuple(column.split()),
+        row=(row,),
+        inner=INNER,
+        is_one_width="fused" not in more,
+        **more,
+    )
 
 
 def _under(prefix: str, names: str) -> str:
@@ -84,7 +91,14 @@ _ATTENTION = (
     _attention(
         "albert", _BERT_QKV, "dense", heads="num_attention_heads", divide="all_head_size", outer={"LayerNorm": _NORM}
     ),
-    _attention("bart", _PROJ_QKV, "out_proj", **_GROUPED, reshapes_to_input=True),
+    _attention(
+        "bart",
+        _PROJ_QKV,
+        "out_proj",
+        **_GROUPED,
+        reshapes_to_input=True,
+        whole_if={"autocorrelation_factor": "it averages over its heads"},
+    ),
     _attention("llama", _PROJ_QKV, "o_proj", **_GROUPED),
     _attention("ctrl", "Wq Wk Wv", "dense", heads="num_heads"),
     _attention("distilbert", "q_lin k_lin v_lin", "out_lin", heads="n_heads"),
@@ -184,6 +198,14 @@ _MLP = (
         weights=("gate_up_proj", "down_proj"),
         axes={"gate_up_proj": 1, "down_proj": 2},
         fused={"gate_up_proj": 2},
+        summed=True,
+        whole_if={"is_transposed": "its experts are stored in another layout"},
+    ),
+    Policy(
+        name="unfused-experts",
+        classes=("*Experts",),
+        weights=("gate_proj?", "up_proj", "down_proj"),
+        axes={"gate_proj": 1, "up_proj": 1, "down_proj": 2},
         summed=True,
         whole_if={"is_transposed": "its experts are stored in another layout"},
     ),

@@ -73,6 +73,8 @@ class Policy:
     drawing: Names = ()
     """Methods that draw for the heads in turn: one head a call, or a list for `num_heads` of them."""
 
+    is_one_width: bool = False
+    """It splits a module only if the column and row layers are equally wide."""
     inner: Names = ()
     """Modules between column and row whose weights stay whole, so that their gradients are summed."""
     outer: Mapping[str, str] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from shardparity.parallelizers.builtin.tensor.shards import local_weights
 from shardparity.parallelizers.wrapping import Forward, around
 
 _ATTENTION_AXES = 4
+_ADDED_TO_SCORES = re.compile("mask|bias|^rel_")
 
 
 class SplitBlock:
@@ -64,6 +66,8 @@ class SplitBlock:
             return value
         if self._policy.summed:
             return self._ranks.fan_out(value)
+        if axis is None and value.ndim == _ATTENTION_AXES and value.shape[1] == heads and _ADDED_TO_SCORES.search(name):
+            axis = 1
         # The axis may run along the rows as well. A bias that an earlier layer returned is this rank's already.
         if heads and axis is not None and value.ndim > axis and value.shape[axis] % heads == 0:
             return self._ranks.cut(value.unflatten(axis, (-1, heads)), axis + 1).flatten(axis, axis + 1)

@@ -56,7 +56,12 @@ class Survey:
 
 def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
     hollow = _hollow_copy(model).eval()
-    survey = _dry_run(hollow, inputs)
+    try:
+        survey = _dry_run(hollow, inputs)
+    except Exception:
+        # Equal weights can lead a model where real ones never do, such as to a box outside the page.
+        hollow = copy.deepcopy(model, {id(each): each for each in model.parameters()}).eval()
+        survey = _dry_run(hollow, inputs)
     if find_units(hollow).modules.keys() - {call.unit for call in survey.calls}:
         # A model that cannot train on these inputs can still be split for inference.
         with contextlib.suppress(Exception):

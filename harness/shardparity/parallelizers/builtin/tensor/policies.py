@@ -99,6 +99,9 @@ _ATTENTION = (
         reshapes_to_input=True,
         whole_if={"autocorrelation_factor": "it averages over its heads"},
     ),
+    _attention(
+        "moonshine", _PROJ_QKV, "o_proj", classes="Moonshine*", **_GROUPED | {"divide": "config.num_key_value_heads"}
+    ),
     _attention("llama", _PROJ_QKV, "o_proj", **_GROUPED),
     _attention("ctrl", "Wq Wk Wv", "dense", heads="num_heads"),
     _attention("distilbert", "q_lin k_lin v_lin", "out_lin", heads="n_heads"),
@@ -179,7 +182,7 @@ _MLP = (
     _mlp("lxmert-language", "lang_inter.dense", "lang_output.dense"),
     _mlp("lxmert-vision", "visn_inter.dense", "visn_output.dense"),
     _mlp("albert", "ffn", "ffn_output"),
-    _mlp("bart", "fc1", "fc2"),
+    _mlp("bart", "fc1", "fc2", whole_if={"part_features": "experts read its features beside its second layer"}),
     _mlp("llama", "gate_proj? up_proj", "down_proj"),
     _mlp("gpt2", "c_fc", "c_proj"),
     _mlp("t5", "wi", "wo"),

@@ -1,11 +1,16 @@
 import json
+import os
+import shutil
 import sys
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from shardparity import cli, matrix
+from shardparity.core.results import Result
+from shardparity.core.run import Run
 from shardparity.ranks.pool import Pool
 
 ROOT = Path(__file__).parents[1]
@@ -77,7 +82,7 @@ def on_ranks():
     def run(size, function, *arguments):
         if not (size in pools and pools[size].size):
             pools[size] = Pool([f"rank {rank}" for rank in range(size)])
-            pools[size].run(".ranks.jobs.twin:connect", str(pools[size].folder), size, "cpu", timeout=300)
+            pools[size].run(".ranks.jobs.joining:connect", str(pools[size].folder), size, "cpu", timeout=300)
         return pools[size].run(f"{function.__module__}:{function.__name__}", *arguments, timeout=120)
 
     yield run
@@ -97,3 +102,56 @@ def save_tiny(folder):
         return folder / name
 
     return save
+
+
+@pytest.fixture
+def made_up_run(folder):
+    """Writes the run file of a night. Each result is a pass, but for the fields that are given for it."""
+
+    def write(day, results, **environment):
+        def result(model, fields):
+            texts = dict.fromkeys(("model_type", "task", "location", "variant", "command"), "")
+            usual = {"id": model, "model": model, "source": "tiny", "parallelizer": "builtin", "plan": {"pp": 2}}
+            usual |= {
+                "plan_options": {},
+                "options": {},
+                "check": "forward",
+                "dtype": "float32",
+                "seed": 0,
+                "seconds": 1,
+            }
+            usual |= {"outcome": "pass", "expected": fields.get("outcome", "pass") in ("pass", "unsupported")}
+            return Result(**texts | usual | {"ratio": 1.0, "limit": 10} | fields)
+
+        environment = {"hardware": "cpu", "torch": "2.13.0"} | environment
+        path = folder / f"night-{day}-{len(list(folder.glob('night-*')))}.json"
+        Run(path, environment, [result(*each) for each in results.items()], datetime(2026, 3, day, tzinfo=UTC)).save(
+            True
+        )
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    for argument in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=1280,1000"):
+        options.add_argument(argument)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(_program("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="session")
+def program():
+    return _program
+
+
+def _program(name):
+    """CI installs them all, so there a missing one is a failure."""
+    if not (path := shutil.which(name)):
+        (pytest.fail if os.environ.get("SHARDPARITY_ALL_PROGRAMS") else pytest.skip)(f"{name} is not installed")
+    return path

@@ -16,6 +16,7 @@ from shardparity.core.files import read_fixture
 from shardparity.core.own_models import Described
 from shardparity.core.plan import Plan
 from shardparity.core.settings import Settings
+from shardparity.core.sharding import Share
 from shardparity.core.spec import ModelSpec, Reading, Task
 from shardparity.core.training import Training
 
@@ -38,6 +39,7 @@ class Selection:
     cases: list[Case] = field(default_factory=list)
     readings: list[str] = field(default_factory=list)
     """How each model argument was read."""
+    share: Share | None = None
 
 
 class Matrix:
@@ -167,6 +169,8 @@ def validate(settings: Settings) -> None:
     for name in settings.checks:
         if name not in checks.NAMES:
             raise UsageError(f"there is no check '{name}'; {way_out(name, checks.NAMES)}")
+    if settings.durations and not settings.shard:
+        raise UsageError("--durations balances shards; add --shard I/N, or drop it")
     if settings.shrink and settings.layers:
         raise UsageError("--shrink has no real weights, and --layers keeps some; give one of them")
     if settings.plan.names_mesh:

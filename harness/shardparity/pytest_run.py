@@ -14,6 +14,7 @@ from shardparity.core.expectations import Expectations
 from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
 from shardparity.core.settings import Settings
+from shardparity.core.sharding import Share
 from shardparity.matrix import Selection
 from shardparity.reporting.summary import print_summary
 from shardparity.reporting.text import environment_line, explanation, harmless, outcome_label
@@ -28,6 +29,7 @@ class PytestRun:
         self._record: Run | None = None
         self._header: list[str] = []
         self._refusal: str | None = None
+        self._has_reported = False
 
     @cached_property
     def _settings(self) -> Settings:
@@ -71,7 +73,9 @@ class PytestRun:
             "result": result.model_dump(mode="json"),
             "environment": self._session.environment,
             "readings": self._selection.readings,
+            "shard": None if self._has_reported or not self._selection.share else self._selection.share.model_dump(),
         }
+        self._has_reported = True
         item.user_properties += [(name, str(getattr(result, name))) for name in ("id", "outcome", "ratio")]
         if not result.expected:
             pytest.fail(f"{outcome_label(result)}: {explanation(result)}", pytrace=False)
@@ -92,6 +96,7 @@ class PytestRun:
             if self._record is None:
                 self._record = Run.start(self._settings.out)
                 self._record.environment = message["environment"]
+                self._record.shard = message["shard"] and Share.model_validate(message["shard"])
                 environment = environment_line(message["environment"], self._settings.dtype, self._settings.seed)
                 self._header = [environment, *message["readings"]]
             self._record.add(Result.model_validate(message["result"]))

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Self
 
 from shardparity.core.case import Case
@@ -13,26 +14,29 @@ from shardparity.core.errors import UnavailableError, UsageError
 from shardparity.core.expectations import Expectations
 from shardparity.core.own_models import registered_models
 from shardparity.core.results import Outcome, Result
+from shardparity.core.run import Run
 from shardparity.core.settings import Settings
+from shardparity.core.sharding import take_shard
 from shardparity.core.spec import ModelSpec
 from shardparity.matrix import Matrix, Selection, validate, with_recipes
+from shardparity.ranks.cluster import Cluster
 from shardparity.ranks.postmortem import JobFailedError
 from shardparity.ranks.runner import Runner
 from shardparity.sizing import sized_up
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, cluster: Cluster | None = None) -> None:
         validate(settings)
         handed = dataclasses.replace(settings.handed, models=registered_models() | settings.handed.models)
         self.settings = settings = settings.with_handed(handed)
         self.expectations = Expectations.load(settings.expectations)
-        self._runner = Runner(settings)
+        self._runner = Runner(settings, cluster)
 
     @cached_property
     def environment(self) -> dict[str, Any]:
         with _setting_up():
-            return dict(self._runner.ask(".ranks.jobs.setup:environment", self.settings.device))
+            return dict(self._runner.environment)
 
     def select(self, model: str | None = None, class_name: str | None = None) -> Selection:
         """The cases of one model, or without one those of the settings' models or profile."""
@@ -42,6 +46,11 @@ class Session:
             self._check_recipes()
             matrix = Matrix(self.settings, self._runner.ask, self._runner.abilities)
             selection = matrix.for_run() if model is None else matrix.for_model(model, class_name)
+            if self.settings.shard and model is None:
+                durations = Run.read(Path(self.settings.durations)).results if self.settings.durations else []
+                seconds = {result.id: result.seconds for result in durations}
+                selection.cases, selection.share = take_shard(selection.cases, self.settings.shard, seconds)
+            self._runner.require_ranks(selection.cases)
             return sized_up(selection, self._runner.ask)
 
     def families(self, models: Sequence[str], core_only: bool) -> list[list[ModelSpec]]:
@@ -82,6 +91,12 @@ class Session:
             result = self._runner.diagnose(case, result)
         is_failure = not (result.outcome is Outcome.PASS or result.outcome.is_skip)
         return self._runner.write_script(case, result) if self.settings.repro and is_failure else result
+
+    def try_a_collective(self, size: int) -> list[Any]:
+        return self._runner.try_a_collective(size)
+
+    def back_ends(self) -> dict[str, bool]:
+        return dict(self._runner.ask(".ranks.jobs.doctor:back_ends"))
 
     def on_ranks(self, job: str, case: Case) -> list[Any]:
         return self._runner.on_ranks(job, case, None)

@@ -22,7 +22,9 @@ def sized_up(selection: Selection, ask: Ask) -> Selection:
             changed += [replace(case, notes=tuple(remarks[case.plan])) for case in cases]
     by_id = {case.id: case for case in changed}
     notes = dict.fromkeys(note for case in changed for note in case.notes)
-    return Selection([by_id.get(case.id, case) for case in selection.cases], [*selection.readings, *notes])
+    return replace(
+        selection, cases=[by_id.get(case.id, case) for case in selection.cases], readings=[*selection.readings, *notes]
+    )
 
 
 def _against(case: Case, exact: str) -> Case:

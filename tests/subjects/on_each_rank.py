@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from transformers import DynamicCache
 
 from shardparity import ParityWarning, Plan, UsageError, pipelined_class
@@ -16,6 +18,7 @@ from shardparity.compare.observation import flatten
 from shardparity.compat import cache_argument
 from shardparity.inputs.make import make_batch
 from shardparity.parallelizers.builtin.pipeline.stage import TapeStage
+from shardparity.ranks.staging import stage_through_host
 
 
 def pair(class_name, attention=None, **plan):
@@ -230,3 +233,19 @@ def awkward_glue():
         twin.parallelize()
     twin.example_inputs = {"ids": ids}
     assert_same(twin.parallelize()(ids), plain(ids))
+
+
+def collectives(staged):
+    """The CPU's autograd key stands in for an accelerator's."""
+    if staged:
+        stage_through_host("AutogradCPU")
+    rank = torch.distributed.get_rank()
+    total, received = torch.full([2], rank + 1.0), torch.zeros(2)
+    torch.distributed.all_reduce(total)
+    torch.distributed.recv(received, 0) if rank else torch.distributed.send(total, 1)
+    torch.manual_seed(0)
+    sharded, copied = fully_shard(torch.nn.Linear(4, 4)), DistributedDataParallel(torch.nn.Linear(4, 4))
+    for model in (sharded, copied):
+        model(torch.full([1, 4], float(rank))).sum().backward()
+    gradients = [sharded.weight.grad.full_tensor().tolist(), copied.module.weight.grad.tolist()]
+    return {"received": received.tolist(), "gradients": gradients}

@@ -63,6 +63,8 @@ class Subject:
     """For a twin, an empty folder that all ranks share."""
     methods: frozenset[str] = frozenset()
     """Those of the protocol that the parallelizer has."""
+    arithmetic: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """A simulated device's."""
     onlooker: Onlooker = field(default_factory=Onlooker)
 
     @property
@@ -144,8 +146,11 @@ class Subject:
         self.onlooker.before_running()
         # Watching for draws is slow, and the plain run has shown whether training has any.
         may_draw = "draws" in self.script or (self.is_reference and not (training and "has run" in self.script))
-        with comparable(
-            self.dtype, self.device, training, partial(self.script.update, draws=True) if may_draw else None
+        with (
+            self.arithmetic(),
+            comparable(
+                self.dtype, self.device, training, partial(self.script.update, draws=True) if may_draw else None
+            ),
         ):
             yield
 
@@ -162,6 +167,8 @@ class Subject:
         if step not in self.impossible:
             try:
                 return take()
+            except torch.OutOfMemoryError:
+                raise
             except Exception as error:
                 self.impossible[step] = one_line(error, 120)
         return None

@@ -1,5 +1,6 @@
 """From every rank's observation to one outcome."""
 
+import re
 from collections.abc import Callable
 
 from shardparity.compare.baseline import Baseline
@@ -9,6 +10,7 @@ from shardparity.core.errors import some_of
 from shardparity.core.results import Diagnosis, Finding, Outcome, Verdict, kind_of
 
 MAX_FINDINGS = 20
+_LAYERS = (re.compile(r"(\w*hidden_states)\[(\d+)\]"), re.compile(r" of ([\w.]+?)\.(\d+)\."))
 
 
 def judge(
@@ -39,21 +41,36 @@ def judge(
     else:
         outcome, message = Outcome.PASS, ""
 
-    worst = _worst(failed or passed)
+    worst, of_main = _worst(failed or passed), _worst([each for each in (*failed, *passed) if each.value == main])
     return Verdict(
         outcome=outcome,
         message=message,
         ratio=worst.ratio if worst else None,
         error=worst.error if worst else None,
         noise=worst.noise if worst else None,
+        main_error=of_main.error if of_main else None,
+        main_noise=of_main.noise if of_main else None,
         limit=next((standard.limit for standard in baseline.standards.values()), None),
         values=sum(not observations[-1].waives(name) for name in baseline.observation.values),
         findings=failed[:MAX_FINDINGS],
         wrong=list(dict.fromkeys(kind_of(finding.value) for finding in failed)),
         diagnosis=diagnose(failed) if diagnose and failed else None,
         blind=blind,
+        by_layer=_by_layer([*failed, *passed]) if failed else {},
         notes=notes,
     )
+
+
+def _by_layer(findings: list[Finding]) -> dict[str, float | None]:
+    """Hidden states where there are any, and else whatever is named for a numbered layer."""
+    for pattern in _LAYERS:
+        worst: dict[tuple[str, int], float] = {}
+        for finding in findings:
+            if finding.ratio is not None and (match := pattern.search(finding.value)):
+                worst[match[1], int(match[2])] = max(finding.ratio, worst.get((match[1], int(match[2])), 0))
+        if worst:
+            return {f"{stack} {layer}": ratio for (stack, layer), ratio in sorted(worst.items())}
+    return {}
 
 
 def _own_doubt(observations: list[Observation]) -> str | None:

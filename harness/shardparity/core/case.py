@@ -1,7 +1,9 @@
 """One check of one model under one plan."""
 
 import json
+import re
 import shlex
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +66,11 @@ class Case:
                 f"seed{self.settings.seed}",
             ]
         )
+
+    @property
+    def file_name(self) -> str:
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{self.spec.class_name}-{self.plan}-{self.check}")[:100]
+        return f"{stem}-{zlib.crc32(self.id.encode()):08x}"
 
     @property
     def command(self) -> str:

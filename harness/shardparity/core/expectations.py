@@ -71,7 +71,10 @@ class Expectation(Section):
         return self
 
     def holds_in(self, environment: Environment) -> bool:
-        devices = [str(name).lower() for name in (environment.get("device"), *environment.get("devices", ()))]
+        devices = [
+            str(name).lower()
+            for name in (environment.get("device"), environment.get("hardware"), *environment.get("devices", ()))
+        ]
         if self.hardware and not any(fits(name, map(str.lower, self.hardware)) for name in devices):
             return False
         return all(_has_version(environment, package, wanted) for package, wanted in self.versions.items())

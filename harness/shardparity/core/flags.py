@@ -18,6 +18,8 @@ class Flag(NamedTuple):
 SELECTION_FLAGS = (
     Flag("models", "A,B", "Model types, class names, hub ids, folders or module:function."),
     Flag("profile", "NAME", "quick (the default), full or pretrained."),
+    Flag("shard", "I/N", "Run the I-th of N shares of the cases, counting from 1."),
+    Flag("durations", "RUN.json", "An earlier run, by whose times the shards are balanced."),
 )
 
 COMMON_FLAGS = (
@@ -42,6 +44,9 @@ COMMON_FLAGS = (
     Flag("checks", "A,B", "forward, roundtrip, gradients, training, generate, checkpoint. By default all that apply."),
     Flag("dtype", "D", "float32 (the default), bfloat16 or float16."),
     Flag("device", "D", "auto (the default), cpu, cuda, cuda:1 and so on."),
+    Flag("hardware", "LABEL", "What reports call this machine. The default is the name of its devices."),
+    Flag("simulate", "MODULE:ATTR", "A context manager that stands for a device's arithmetic."),
+    Flag("traces", "FOLDER", "Write a torch profiler trace there, for each case and rank."),
     Flag("attention", "NAME", "eager or sdpa. The default is eager for tiny models, and a checkpoint's own."),
     Flag("timeout", "SECONDS", "For the ranks' part of each case. The default is 600."),
     Flag("seed", "N", "For weights and inputs. The default is 0."),

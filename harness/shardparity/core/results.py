@@ -58,6 +58,14 @@ class Evidence(BaseModel):
     """Modules whose weights every rank holds in full."""
 
 
+class Cost(BaseModel):
+    """Of the check itself, on the rank where it was highest."""
+
+    seconds: float
+    peak_bytes: int | None
+    """Above what the rank held when the check began."""
+
+
 class Diagnosis(BaseModel):
     """Where a mismatch begins, and what it looks like."""
 
@@ -78,6 +86,8 @@ class Verdict(BaseModel):
     error: Finite = None
     noise: Finite = None
     limit: Finite = None
+    main_error: Finite = None
+    main_noise: Finite = None
     device_ratio: Finite = None
     """An accelerator's unsplit error, over the CPU's noise."""
     values: int = 0
@@ -87,7 +97,12 @@ class Verdict(BaseModel):
     """The name of every value that differs, with `*` for the numbers in it."""
     diagnosis: Diagnosis | None = None
     blind: list[str] = []
+    by_layer: dict[Text, Finite] = {}
+    """For a mismatch, the worst ratio among each layer's values."""
     evidence: Evidence | None = None
+    cost: Cost | None = None
+    shared_devices: bool = False
+    attention: Text | None = None
     notes: list[Text] = []
     details: Text = ""
     """Tracebacks, stacks and output of the ranks."""

@@ -11,6 +11,7 @@ from typing import Any
 from shardparity.core.errors import UsageError
 from shardparity.core.files import decode_text, read_bytes, write_atomically
 from shardparity.core.results import Outcome, Result
+from shardparity.core.sharding import Share
 
 SCHEMA = 1
 MAX_BYTES = 2**30
@@ -23,6 +24,8 @@ class Run:
     environment: dict[str, Any] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    complete: bool = False
+    shard: Share | None = None
     _saved_at: float = float("-inf")
 
     @classmethod
@@ -41,22 +44,40 @@ class Run:
 
     @classmethod
     def read(cls, path: Path) -> "Run":
+        return cls.parse(read_bytes(path, MAX_BYTES), path)
+
+    @classmethod
+    def parse(cls, data: bytes, path: Path) -> "Run":
         advice = "give a file that check, run or pytest wrote"
         try:
-            document = json.loads(decode_text(read_bytes(path, MAX_BYTES), str(path)))
+            document = json.loads(decode_text(data, str(path)))
             if document["schema"] != SCHEMA:
                 raise UsageError(f"{path} has schema {document['schema']!r:.20}; upgrade shardparity to read it")
             results = [Result.model_validate(result) for result in document["results"]]
-            return cls(path, dict(document["environment"]), results, datetime.fromisoformat(document["started"]))
+            started, shard = datetime.fromisoformat(document["started"]), document.get("shard")
+            started = started if started.tzinfo else started.replace(tzinfo=UTC)
+            share = Share.model_validate(shard) if shard else None
+            return cls(path, dict(document["environment"]), results, started, bool(document.get("complete")), share)
         except UsageError:
             raise
         except (ValueError, KeyError, TypeError, RecursionError):
             raise UsageError(f"{path} is not a run file, or is damaged; {advice}") from None
 
     @property
+    def hardware(self) -> str:
+        """Runs are compared with those that have the same."""
+        return str(
+            self.environment.get("hardware") or ", ".join(map(str, self.environment.get("devices", ["unknown"])))
+        )
+
+    @property
     def exit_status(self) -> int:
         passed = any(result.outcome is Outcome.PASS for result in self.results)
         return 0 if passed and all(result.expected for result in self.results) else 1
+
+    def is_same(self, other: "Run") -> bool:
+        """As a run is in its own file and in a history."""
+        return abs(self.started - other.started).total_seconds() < 1 and self.as_bytes() == other.as_bytes()
 
     def add(self, result: Result) -> None:
         self.results.append(result)
@@ -64,18 +85,23 @@ class Run:
             self.save(complete=False)
 
     def save(self, complete: bool) -> None:
-        document = {
-            "schema": SCHEMA,
-            "started": self.started.isoformat(timespec="seconds"),
-            "complete": complete,
-            "environment": self.environment,
-            "results": [_identity_first(result.model_dump(mode="json")) for result in self.results],
-        }
+        self.complete = complete
         try:
-            write_atomically(self.path, (json.dumps(document, indent=1, allow_nan=False) + "\n").encode())
+            write_atomically(self.path, self.as_bytes())
         except OSError as error:
             raise UsageError(f"cannot write the run file {self.path}: {error.strerror}; change --out") from None
         self._saved_at = time.monotonic()
+
+    def as_bytes(self) -> bytes:
+        document = {
+            "schema": SCHEMA,
+            "started": self.started.isoformat(timespec="seconds"),
+            "complete": self.complete,
+            **({"shard": self.shard.model_dump()} if self.shard else {}),
+            "environment": self.environment,
+            "results": [_identity_first(result.model_dump(mode="json")) for result in self.results],
+        }
+        return (json.dumps(document, indent=1, allow_nan=False) + "\n").encode()
 
 
 def _identity_first(result: dict[str, Any]) -> dict[str, Any]:

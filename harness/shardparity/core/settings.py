@@ -1,5 +1,6 @@
 """The typed config: every setting of a run, whether it came from a file or a flag."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -24,6 +25,13 @@ _DTYPE_SPELLINGS = {
 
 
 Names = Annotated[tuple[str, ...], CommaSeparated]
+
+
+def checked_shard(text: str) -> str:
+    match = re.fullmatch(r"(\d{1,6})\s*/\s*(\d{1,6})", text)
+    if not (match and 1 <= int(match[1]) <= int(match[2])):
+        raise ValueError(f"'{text}' is no shard; write I/N with I from 1 to N, such as 2/4")
+    return f"{int(match[1])}/{int(match[2])}"
 
 
 class PretrainedRow(Section):
@@ -76,6 +84,12 @@ class Settings(Section):
     expectations: Annotated[str, Field(min_length=1)] | None = None
     diagnosis: bool = True
     repro: Annotated[str, Field(min_length=1)] | None = None
+
+    shard: Annotated[str, AfterValidator(checked_shard)] | None = None
+    durations: Annotated[str, Field(min_length=1)] | None = None
+    hardware: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    traces: Annotated[str, Field(min_length=1)] | None = None
+    simulate: Annotated[str, Field(min_length=1)] | None = None
 
     shrink: bool = False
     layers: Annotated[Integer, Field(ge=1)] | None = None
@@ -134,7 +148,7 @@ class Settings(Section):
 
     def flags_to_repeat(self) -> dict[str, Any]:
         """The flags, beside a case's own, without which a command would not repeat this run."""
-        names = {"parallelizer", "imports", "device", "attention", "timeout", "atol", "rtol"}
+        names = {"parallelizer", "imports", "device", "attention", "timeout", "atol", "rtol", "simulate"}
         flags = self.model_dump(include=names, exclude_unset=True, exclude_none=True)
         flags = {name: value for name, value in flags.items() if value != ()}
         return flags | ({"config": self._config_file} if self._config_file else {})

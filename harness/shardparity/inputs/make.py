@@ -71,7 +71,7 @@ def _find_way(request: Request, real: Processors | None) -> _Way:
         try:
             with _trying(calls):
                 _try(trial, real, way)
-        except (UsageError, UnavailableError):
+        except (UsageError, UnavailableError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             failures.append((len(calls), error))

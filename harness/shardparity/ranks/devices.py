@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
 from shardparity.core.errors import UsageError
 
@@ -18,7 +17,8 @@ class Devices:
         """With fewer devices than ranks, ranks share them."""
         if self.type == "cpu":
             return torch.device("cpu")
-        index = self.indices[rank % len(self.indices)]
+        # A launcher, or a lease among pytest-xdist's workers, says which device is this process's.
+        index = self.indices[int(os.environ.get("SHARDPARITY_DEVICE", rank)) % len(self.indices)]
         if len(self.indices) > 1 or index:
             torch.accelerator.set_device_index(index)
         # TF32 would raise the noise a thousandfold, and hide faults under it.
@@ -32,13 +32,6 @@ class Devices:
         """On all of them together, where their back end says."""
         ask = getattr(torch.get_device_module(self.type), "mem_get_info", None)
         return [float(sum(ask(index)[0] for index in self.indices))] if ask else []
-
-    def backend(self, ranks: int) -> str:
-        """NCCL and its like refuse two ranks on one device."""
-        return "gloo" if self.are_shared(ranks) else str(dist.get_default_backend_for_device(self.type))
-
-    def are_shared(self, ranks: int) -> bool:
-        return self.type != "cpu" and ranks > len(self.indices)
 
     @property
     def names(self) -> list[str]:

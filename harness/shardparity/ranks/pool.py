@@ -1,91 +1,42 @@
 """Worker processes that stay warm between jobs."""
 
-import contextlib
-import multiprocessing
 import os
 import pickle
 import shutil
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Self
 
-import psutil
-
-from shardparity.ranks.postmortem import Fate, explain, last_words
-from shardparity.ranks.worker import STACK_SIGNAL, Raised, serve
+from shardparity.ranks.local import Worker
+from shardparity.ranks.postmortem import Fate, explain
 
 # After one rank fails, the others get this long to fail too, or to reach the place where they will wait.
 GRACE_SECONDS = 1.0
 MAX_GROWTH_BYTES = 600 * 2**20
 
 
-class Worker:
-    def __init__(self, name: str, stem: Path, environment: dict[str, str]) -> None:
-        self.name = name
-        self._log, self._stacks = stem.with_suffix(".log"), stem.with_suffix(".stacks")
-        # Forking a server that has imported torch takes a twentieth of a second, and starting Python afresh ten.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["shardparity.ranks.jobs.preload"])
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, self._log, self._stacks, environment))
-        with _without_main_module():
-            self.process.start()
-        theirs.close()
+Start = Callable[[str, int, Path, dict[str, str]], Any]
+"""From a name, a rank, a folder and further environment variables, to something with a `Worker`'s methods."""
 
-    def send(self, request: bytes) -> None:
-        # A worker that has died is found out when its answer is awaited.
-        with contextlib.suppress(OSError):
-            os.truncate(self._log, 0)
-        with contextlib.suppress(OSError):
-            self.connection.send_bytes(request)
 
-    def receive(self, fate: Fate) -> Any:
-        try:
-            if self.connection.poll():
-                reply = pickle.loads(self.connection.recv_bytes())
-                fate.finished, fate.raised = True, reply if isinstance(reply, Raised) else None
-                return reply
-        except (EOFError, OSError):
-            pass
-        self.process.join(timeout=5)
-        fate.exit_code = self.process.exitcode
-        return None
-
-    def examine(self, fate: Fate) -> None:
-        if not fate.finished and fate.exit_code is None and self.process.pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.process.pid, STACK_SIGNAL)
-            deadline = time.monotonic() + 2
-            # The dump is whole once it reaches the worker's outermost frame.
-            while " in serve" not in fate.stack and time.monotonic() < deadline:
-                time.sleep(0.02)
-                fate.stack = _tail(self._stacks, 2**16)
-        fate.output = last_words(_tail(self._log, 2**16))
-
-    @property
-    def memory(self) -> int:
-        try:
-            return psutil.Process(self.process.pid).memory_info().rss
-        except psutil.Error:
-            return 0
+def start_here(name: str, rank: int, folder: Path, variables: dict[str, str]) -> Worker:
+    return Worker(name, folder / str(rank), os.environ | variables)
 
 
 class Pool:
     """Every worker runs each job. Any failure closes the pool, since it poisons the process group."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], start: Start = start_here, first_device: int | None = None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="shardparity-"))
-        self._workers: list[Worker] = []
+        self._workers: list[Any] = []
         self._first_memory: int | None = None
         try:
             for index, name in enumerate(names):
-                environment = os.environ | {"SHARDPARITY_WORKER": str(index)}
-                self._workers.append(Worker(name, self.folder / str(index), environment))
+                own = {} if first_device is None else {"SHARDPARITY_DEVICE": str(first_device + index)}
+                self._workers.append(start(name, index, self.folder, own | {"SHARDPARITY_WORKER": str(index)}))
         except BaseException:
             self.close()
             raise
@@ -96,9 +47,9 @@ class Pool:
 
     def is_fit(self) -> bool:
         """False once closed, or grown by more than is worth keeping. Ask between cases."""
-        if not (self._workers and all(worker.process.is_alive() for worker in self._workers)):
+        if not (self._workers and all(worker.is_alive() for worker in self._workers)):
             return False
-        memory = max(worker.memory for worker in self._workers)
+        memory: int = max(worker.memory for worker in self._workers)
         self._first_memory = min(self._first_memory or memory, memory)
         return memory - self._first_memory < MAX_GROWTH_BYTES
 
@@ -113,11 +64,9 @@ class Pool:
     def close(self) -> None:
         workers, self._workers = self._workers, []
         for worker in workers:
-            worker.process.kill()
+            worker.kill()
         for worker in workers:
-            worker.process.join()
-            worker.process.close()
-            worker.connection.close()
+            worker.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def __enter__(self) -> Self:
@@ -130,10 +79,10 @@ class Pool:
         for worker in self._workers:
             worker.send(request)
         fates = {worker: Fate(worker.name) for worker in self._workers}
-        replies: dict[Worker, Any] = {}
+        replies: dict[Any, Any] = {}
         deadline = time.monotonic() + timeout
         while len(replies) < self.size and (left := deadline - time.monotonic()) > 0:
-            awaited = {worker: (worker.connection, worker.process.sentinel) for worker in fates.keys() - replies.keys()}
+            awaited = {worker: worker.ends for worker in fates.keys() - replies.keys()}
             ready = wait([end for ends in awaited.values() for end in ends], left)
             for worker in (worker for worker, ends in awaited.items() if set(ends) & set(ready)):
                 replies[worker] = worker.receive(fates[worker])
@@ -148,22 +97,3 @@ class Pool:
         for worker, fate in fates.items():
             worker.examine(fate)
         raise explain(list(fates.values()), timeout)
-
-
-@contextlib.contextmanager
-def _without_main_module() -> Iterator[None]:
-    """multiprocessing would run the user's script again in every worker."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
-def _tail(path: Path, size: int) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - size))
-            return file.read(size).decode(errors="replace")
-    except OSError:
-        return ""

@@ -1,10 +1,8 @@
 """Takes one case from the unsplit control, through the ranks, to its result."""
 
 import contextlib
-import re
 import tempfile
 import time
-import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +16,9 @@ from shardparity.core.plan import Plan
 from shardparity.core.results import Finding, Outcome, Result, Verdict
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
-from shardparity.ranks.pool import Pool
+from shardparity.ranks.cluster import Cluster
+from shardparity.ranks.leases import first_device, leasing
+from shardparity.ranks.pool import Pool, start_here
 from shardparity.ranks.postmortem import JobFailedError
 
 # Downloading, loading and the unsplit control are not what the user's timeout is about.
@@ -26,21 +26,38 @@ SETUP_SECONDS = 3600
 
 
 class Runner:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, cluster: Cluster | None = None) -> None:
+        self._settings, self._cluster = settings, cluster
         self._registering = registering_modules()
         self._setup_seconds = max(SETUP_SECONDS, settings.timeout)
         # Warm ranks cannot undo a third party's patches, so its code runs only in processes forked for it.
         self._trusted = settings.parallelizer == "builtin" and not (settings.imports or self._registering)
         self._reference: Pool | None = None
         self._ranks: Pool | None = None
+        self._reference_device = cluster.launch.device if cluster else None
         self._reasons: dict[tuple[ModelSpec, Plan], str | None] = {}
 
     def ask(self, job: str, *arguments: Any) -> Any:
         """Runs a job in the reference process, which spares the main process from importing torch."""
         if not (self._reference and self._reference.size):
-            self._reference = Pool(["the reference process"])
+            self._reference = Pool(["the reference process"], first_device=self._reference_device)
         return self._reference.run(job, *arguments, timeout=self._setup_seconds)[0]
+
+    @cached_property
+    def environment(self) -> dict[str, Any]:
+        answer: dict[str, Any] = self.ask(".ranks.jobs.environment:environment", self._settings)
+        return answer
+
+    def require_ranks(self, cases: list[Case]) -> None:
+        largest = max((case.plan for case in cases), key=lambda plan: plan.world_size, default=Plan())
+        if self._cluster and largest.world_size > (given := self._cluster.launch.size):
+            raise UsageError(
+                f"the plan {largest} needs {largest.world_size} ranks, and the launcher gave {given}; launch more"
+            )
+
+    def try_a_collective(self, size: int) -> list[Any]:
+        with self._ranks_for(size) as ranks:
+            return ranks.run(".ranks.jobs.doctor:collective", self._settings.device, timeout=self._settings.timeout)
 
     @cached_property
     def abilities(self) -> Abilities:
@@ -50,7 +67,8 @@ class Runner:
     def run(self, case: Case) -> Result:
         began = time.monotonic()
         try:
-            verdict = self._decide(case)
+            with self._leased(case.plan.world_size):
+                verdict = self._decide(case)
         except UnavailableError as error:
             verdict = Verdict(outcome=Outcome.UNAVAILABLE, message=str(error))
         except UnsupportedError as error:
@@ -83,8 +101,7 @@ class Runner:
 
     def write_script(self, case: Case, result: Result) -> Result:
         """Into a folder of its own, which the case's id decides."""
-        stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{case.spec.class_name}-{case.plan}-{case.check}")[:100]
-        folder = Path(self._settings.repro or ".").expanduser() / f"{stem}-{zlib.crc32(case.id.encode()):08x}"
+        folder = Path(self._settings.repro or ".").expanduser() / case.file_name
         try:
             if not case.command:
                 raise UsageError("a script needs the model and the parallelizer by name")
@@ -109,7 +126,7 @@ class Runner:
     def on_ranks(self, job: str, case: Case, argument: Any, briefing: bytes | None = None) -> list[Any]:
         """Runs a job on ranks that have been prepared for the case."""
         briefing = briefing or self.ask(".ranks.jobs.reference:control", case)
-        with self._ranks_for(case) as ranks:
+        with self._ranks_for(case.plan.world_size) as ranks:
             ranks.run(".ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)
             return ranks.run(job, case, argument, timeout=self._settings.timeout)
 
@@ -126,15 +143,27 @@ class Runner:
         with Pool(["the process that asks the parallelizer"]) as scratch:
             return scratch.run(job, argument, self._registering, timeout=self._setup_seconds)[0]
 
+    def _first_device(self, size: int) -> int | None:
+        return None if self.environment["device"] == "cpu" else first_device(size, len(self.environment["devices"]))
+
+    def _leased(self, size: int) -> contextlib.AbstractContextManager[None]:
+        """The unsplit model runs on the first of the case's devices."""
+        first = self._first_device(size)
+        if first is not None and first != self._reference_device:
+            self._reference_device = first
+            if self._reference:
+                self._reference.close()
+        return leasing(first, size, len(self.environment["devices"]))
+
     @contextlib.contextmanager
-    def _ranks_for(self, case: Case) -> Iterator[Pool]:
-        size = case.plan.world_size
+    def _ranks_for(self, size: int) -> Iterator[Pool]:
         if not (self._ranks and self._ranks.size == size and self._ranks.is_fit()):
             if self._ranks:
                 self._ranks.close()
-            self._ranks = Pool([f"rank {rank}" for rank in range(size)])
+            start, job = (self._cluster.start, "connect_machines") if self._cluster else (start_here, "connect")
+            self._ranks = Pool([f"rank {rank}" for rank in range(size)], start, self._first_device(size))
             folder, device = str(self._ranks.folder), self._settings.device
-            self._ranks.run(".ranks.jobs.twin:connect", folder, size, device, timeout=self._setup_seconds)
+            self._ranks.run(f".ranks.jobs.joining:{job}", folder, size, device, timeout=self._setup_seconds)
         try:
             yield self._ranks
         finally:

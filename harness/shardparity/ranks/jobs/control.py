@@ -28,7 +28,7 @@ from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.make import make_batch
 from shardparity.ranks.devices import find_devices, supporting
-from shardparity.ranks.jobs.models import build_for, dtype_of
+from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
 
 # Not a multiple of any usual number of micro-batches, so that no two steps get the same ones.
 _MADE_UP_BATCHES = 5
@@ -73,11 +73,14 @@ class Reference:
             for replica in range(1 if trains else self._replicas):
                 observe = partial(self._observe, *key, control, replica)
                 control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact))
-            if self.device.type != "cpu" and case.check in _ALSO_ON_THE_CPU and settings.atol is settings.rtol is None:
+            is_another = self.device.type != "cpu" or settings.simulate
+            if is_another and case.check in _ALSO_ON_THE_CPU and settings.atol is settings.rtol is None:
                 apart = Control(stream=control.stream, impossible=dict(control.impossible))
                 observe = partial(self._observe, *key, apart, 0, device=torch.device("cpu"))
                 on_cpu = take_baseline(observe, self._dtype, None, None, exact)
-                control.against_cpu = judge_device(on_cpu, control.baselines[0].observation, str(self.device))
+                control.against_cpu = judge_device(
+                    on_cpu, control.baselines[0].observation, settings.simulate or str(self.device)
+                )
             for replica in range(len(control.baselines), self._replicas):
                 control.baselines.append(control.baselines[0])
                 control.scripts[replica] = control.scripts[0]
@@ -150,6 +153,7 @@ class Reference:
             script=control.scripts[replica],
             notes=control.notes,
             methods=self._methods,
+            arithmetic=contextlib.nullcontext if device else arithmetic_of(self._settings),
         )
 
     def _stream(self, microbatches: int) -> list[Batch]:

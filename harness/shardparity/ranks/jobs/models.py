@@ -1,5 +1,9 @@
 """The model of a case, as the reference and every rank build it."""
 
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from shardparity.catalog.build import Built, build
@@ -7,6 +11,8 @@ from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.catalog.steadying import use_every_expert
 from shardparity.compare.precision import cast
 from shardparity.core.case import Case
+from shardparity.core.errors import UsageError
+from shardparity.core.importing import load_attribute
 from shardparity.core.settings import Settings
 
 
@@ -25,3 +31,13 @@ def build_for(case: Case) -> Built:
     if settings.dtype != "float32" and use_every_expert(built.model):
         built.notes.append("every token went to every expert, since rounding would flip the routing in this dtype")
     return built
+
+
+def arithmetic_of(settings: Settings) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """What the tested device computes under: nothing, unless it is a simulated one."""
+    if not settings.simulate:
+        return contextlib.nullcontext
+    found: Callable[[], Any] = load_attribute(settings.simulate)
+    if not (callable(found) and hasattr(found(), "__enter__")):
+        raise UsageError(f"{settings.simulate}() is no context manager; name a class such as a TorchDispatchMode")
+    return found

@@ -18,6 +18,7 @@ for _module in (
     "transformers.modeling_layers",
     "transformers.generation.utils",
     "shardparity.ranks.jobs.setup",
+    "shardparity.ranks.jobs.joining",
     "shardparity.ranks.jobs.reference",
     "shardparity.ranks.jobs.twin",
 ):

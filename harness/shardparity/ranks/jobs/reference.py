@@ -4,6 +4,9 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
+from shardparity import compat
 from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.evidence import holding_of, weigh
@@ -17,7 +20,7 @@ from shardparity.compare.stages import excuse_other_stages_caches
 from shardparity.compare.verdict import judge
 from shardparity.core.case import Case
 from shardparity.core.errors import UnavailableError, UnsupportedError, UsageError, one_line, some_of
-from shardparity.core.results import Diagnosis, Finding, Outcome, Verdict
+from shardparity.core.results import Cost, Diagnosis, Finding, Outcome, Verdict
 from shardparity.core.spec import Source
 from shardparity.diagnosis.examination import conclude
 from shardparity.diagnosis.symptoms import Symptoms
@@ -49,6 +52,9 @@ def control(case: Case) -> bytes:
         done = reference.control(case)
     except (UsageError, UnavailableError):
         raise
+    except torch.OutOfMemoryError:
+        # No skip: another day, or with the device to itself, this case runs.
+        raise
     except Exception as error:
         raise UnavailableError(f"the unsplit model raised {one_line(error)}") from error
     if case.plan.dp > 1 and not reference.gradients:
@@ -76,7 +82,15 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
         )
     notes = [*reference.notes, *done.notes, *(note for report in reports for note in report.notes), *judged.notes]
     notes += [f"the unsplit model cannot {step} ({why})" for step, why in done.impossible.items()]
-    return judged.model_copy(update={"evidence": weighed[0][0], "notes": list(dict.fromkeys(notes))})
+    peaks = [report.cost.peak_bytes for report in reports if report.cost.peak_bytes is not None]
+    facts = {
+        "evidence": weighed[0][0],
+        "notes": list(dict.fromkeys(notes)),
+        "cost": Cost(seconds=max(report.cost.seconds for report in reports), peak_bytes=max(peaks, default=None)),
+        "shared_devices": any(report.shares_a_device for report in reports),
+        "attention": compat.attention_implementation(reference.model),
+    }
+    return judged.model_copy(update=facts)
 
 
 def verdict_so_far(case: Case, parts_folder: str) -> Verdict | None:
@@ -129,7 +143,7 @@ def reference_for(case: Case) -> Reference:
 def _built(build: Callable[[], Made]) -> Made:
     try:
         return build()
-    except (UsageError, UnavailableError, UnsupportedError):
+    except (UsageError, UnavailableError, UnsupportedError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise UnavailableError(f"the unsplit model or its inputs cannot be built: {one_line(error)}") from error

@@ -1,35 +1,15 @@
 """Questions asked before any case runs."""
 
 import pickle
-import platform
-from importlib.metadata import version
 from typing import Any
 
-import psutil
-import torch
-
-from shardparity import checks, compat
+from shardparity import checks
 from shardparity.core.abilities import METHODS, Abilities
 from shardparity.core.errors import UsageError, way_out
 from shardparity.core.importing import import_user_module, load_module_file
 from shardparity.core.own_models import registered_models
 from shardparity.core.settings import Settings
 from shardparity.parallelizers.loading import as_parallelizer, load_parallelizer
-from shardparity.ranks.devices import find_devices
-
-
-def environment(device: str) -> dict[str, Any]:
-    devices = find_devices(device)
-    return {
-        "shardparity": version("shardparity"),
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "transformers": compat.transformers_version(),
-        "platform": f"{platform.system()} {platform.machine()}",
-        "cores": psutil.cpu_count(),
-        "device": devices.type,
-        "devices": devices.names,
-    }
 
 
 def parallelizer_for(settings: Settings, registering: dict[str, str]) -> Any:

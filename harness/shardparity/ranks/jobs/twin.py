@@ -5,10 +5,8 @@ import gc
 import os
 import pickle
 import shutil
-import socket
 import warnings
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +21,19 @@ from shardparity.compare.mesh import replica_of
 from shardparity.compare.observation import Observation
 from shardparity.compare.replicas import Gradients
 from shardparity.compare.slices import Read
+from shardparity.core.abilities import splits_as_it_loads
 from shardparity.core.case import Case
-from shardparity.core.errors import ParityWarning
+from shardparity.core.errors import ParityWarning, UnavailableError
+from shardparity.core.results import Cost
 from shardparity.diagnosis import examination
 from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.protocol import Context
 from shardparity.ranks.devices import find_devices
-from shardparity.ranks.jobs.models import build_for, dtype_of
+from shardparity.ranks.jobs.measuring import measuring, tracing
+from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
 from shardparity.ranks.jobs.parts import PartKeeper
 from shardparity.ranks.jobs.setup import parallelizer_for
-from shardparity.ranks.staging import stage_through_host
-
-# The main process keeps the time. torch must not give up first, or a hang would be reported as an error.
-_NEVER = timedelta(days=20)
 
 
 @dataclass
@@ -56,31 +53,19 @@ class Report:
     reads: set[Read]
     gradients: Gradients
     notes: list[str]
+    cost: Cost
+    shares_a_device: bool
 
 
 _prepared: list[tuple[Twin, nn.Module | None]] = []
-
-
-def connect(folder: str, size: int, device: str) -> None:
-    """Local ranks meet through a file and talk over loopback, so no port is open to the network."""
-    rank = os.environ["SHARDPARITY_WORKER"]
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ():
-        os.environ.setdefault(variable, str(loopback))
-    devices = find_devices(device)
-    devices.claim(int(rank))
-    if devices.are_shared(size):
-        stage_through_host(torch._C._dispatch_key_for_device(devices.type))
-    os.environ["SHARDPARITY_SCRATCH"] = f"{folder}/scratch"
-    meeting = f"file://{folder}/store"
-    dist.init_process_group(devices.backend(size), meeting, rank=int(rank), world_size=size, timeout=_NEVER)
 
 
 def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
     """Everything that comes before the parallelizer's own work, which alone runs against the case's timeout."""
     settings, told = case.settings, pickle.loads(briefing)
     device, dtype = find_devices(settings.device).claim(dist.get_rank()), dtype_of(settings)
+    if "SHARDPARITY_APART" in os.environ and (case.check == "checkpoint" or splits_as_it_loads(case.methods)):
+        raise UnavailableError("the machines share no folder to save in; set TMPDIR to one that all of them mount")
     parallelizer = parallelizer_for(settings, registering)
     replica = replica_of(case.plan, dist.get_rank())
     batch = told.batch.dealt(replica, case.plan.replicas)
@@ -110,6 +95,7 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         script=told.scripts.get(replica, {}),
         folder=_scratch_folder(),
         methods=case.methods,
+        arithmetic=arithmetic_of(settings),
         parallelizer=parallelizer,
         context=context,
     )
@@ -138,12 +124,13 @@ def observe(case: Case, parts_folder: str) -> bytes:
     twin.onlooker = PartKeeper(parts_folder, dist.get_rank())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ParityWarning)
-        observation = load_check(case.check).observe(twin)
+        with tracing(case, dist.get_rank()), measuring(twin.device) as cost:
+            observation = load_check(case.check).observe(twin)
         gradients = {} if spare is None else twin.gradients_after_one_pass(spare)
     notes = [str(warning.message) for warning in caught if issubclass(warning.category, ParityWarning)]
-    if find_devices(case.settings.device).are_shared(dist.get_world_size()):
+    if shares := twin.device.type != "cpu" and dist.get_backend() == "gloo":
         notes.append("there are fewer devices than ranks, so ranks shared them, over gloo")
-    report = pickle.dumps(Report(observation, twin.holdings, twin.watch.reads, gradients, notes))
+    report = pickle.dumps(Report(observation, twin.holdings, twin.watch.reads, gradients, notes, cost, shares))
     del twin, spare
     # A split model is full of cycles, and the next case needs its memory.
     gc.collect()

@@ -75,6 +75,7 @@ _ATTENTION = (
         "bert",
         f"{_BERT_QKV} w2e_query? e2w_query? e2e_query?",
         drawing=_RANDOM_BLOCKS,
+        common="bbox_pos_emb",
         whole_if={"quant_mode": _QUANTIZED},
     ),
     _bert("lxmert-cross", _BERT_QKV, "att"),

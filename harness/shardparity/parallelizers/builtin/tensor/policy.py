@@ -60,6 +60,8 @@ class Policy:
     """Further attributes to divide, where the module has them."""
     arguments: Mapping[str, int] = field(default_factory=dict)
     """Arguments with one entry a head, such as ALiBi, and that axis."""
+    common: Names = ()
+    """Arguments that every head reads without a column layer, so that their gradients are summed."""
     attention_axes: tuple[int, ...] = (1,)
     """The head axis of each tensor of attention weights that the module returns."""
     mixing: Mapping[str, int] = field(default_factory=dict)

@@ -64,7 +64,7 @@ class SplitBlock:
         heads, axis = self._block.heads, self._policy.arguments.get(name)
         if not isinstance(value, torch.Tensor):
             return value
-        if self._policy.summed:
+        if self._policy.summed or name in self._policy.common:
             return self._ranks.fan_out(value)
         if axis is None and value.ndim == _ATTENTION_AXES and value.shape[1] == heads and _ADDED_TO_SCORES.search(name):
             axis = 1

@@ -1,0 +1,50 @@
+"""What the commands share."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from shardparity.core.flags import Flag
+
+Command = Callable[..., int]
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def taking(*flags: Flag) -> Callable[[Command], Command]:
+    """Shows typer the shared flags as parameters, in place of the command's `**flags`."""
+
+    def parameter(flag: Flag) -> inspect.Parameter:
+        option = typer.Option(f"--{flag.spelled}", metavar=flag.metavar or None, help=flag.help, show_default=False)
+        kind: Any = list[str] if flag.repeatable else str if flag.metavar else bool
+        annotation = Annotated[kind | None, option]
+        return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    def extend(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([*own, *map(parameter, flags)])
+        return command
+
+    return extend
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Proves that a parallelized model is still the same model."""
+    if show_version:
+        print(version("shardparity"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+        raise typer.Exit(2)
+
+
+def console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 160)

@@ -1,0 +1,86 @@
+"""The commands that ask about the machine, the models or the harness itself."""
+
+from typing import Annotated, Any
+
+import typer
+
+from shardparity.cli.app import app, console, taking
+from shardparity.cli.running import launched
+from shardparity.core.config import load_settings
+from shardparity.core.coverage import Filters
+from shardparity.core.errors import UsageError
+from shardparity.core.flags import COMMON_FLAGS
+from shardparity.core.section import FLAGS
+from shardparity.core.settings import Settings
+from shardparity.ranks.postmortem import JobFailedError
+from shardparity.reporting import listing
+from shardparity.reporting.text import harmless
+from shardparity.selftest.report import DEFAULT_TIMEOUT, run_selftest
+from shardparity.session import Session
+
+
+@app.command()
+@taking(*(flag for flag in COMMON_FLAGS if flag.name in ("dtype", "device", "seed")))
+def selftest(
+    faults: Annotated[list[str] | None, typer.Argument(metavar="[FAULT]...", help="These, and not all.")] = None,
+    timeout: Annotated[
+        str | None,
+        typer.Option("--timeout", metavar="SECONDS", help=f"For each case. The default is {DEFAULT_TIMEOUT}."),
+    ] = None,
+    out: Annotated[str | None, typer.Option("--out", metavar="FILE.json", help="Write a run file.")] = None,
+    **flags: Any,
+) -> int:
+    """Plant known faults on real ranks, and show which the harness catches and which allclose does."""
+    return run_selftest(console(), faults or (), flags | {"timeout": timeout, "out": out})
+
+
+@app.command("list")
+def list_models(
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="These, and not every type.")] = None,
+    core: Annotated[bool, typer.Option("--core", help="The core families alone.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Every model type, which is the default.")] = False,
+    task: Annotated[str, typer.Option("--task", metavar="TASK", help="Types that have a class for it.")] = "",
+    match: Annotated[str, typer.Option("--match", metavar="TEXT", help="Types with this in a name.")] = "",
+    only: Annotated[
+        str, typer.Option("--only", metavar="WHAT", help="covered, uncovered, recipe, or an axis such as ep.")
+    ] = "",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    policies: Annotated[bool, typer.Option("--policies", help="The tensor-parallel policies instead.")] = False,
+    imports: Annotated[
+        str | None, typer.Option("--imports", metavar="A,B", help="Modules that register policies.")
+    ] = None,
+    config: Annotated[str | None, typer.Option("--config", metavar="FILE", help="A config with recipes.")] = None,
+) -> int:
+    """List model types, with their classes and splits, or why they are not covered. Each is built and called."""
+    if bool(models) + core + everything + policies > 1:
+        raise UsageError("MODEL, --core, --all and --policies each choose what to list; give one of them")
+    wanted = Filters.parse({"task": task or None, "match": match, "only": only or None}, FLAGS)
+    with Session(load_settings({"imports": imports, "config": config})) as session:
+        if policies:
+            listing.print_policies(session.policies(), as_json)
+        else:
+            families = filter(wanted.takes, session.families(models or (), core_only=core))
+            found = (session.coverage(family, with_tensor=bool(models) or core) for family in families)
+            listing.print_coverage(filter(wanted.shows, found), as_json)
+    return 0
+
+
+@app.command()
+@taking(*(flag for flag in COMMON_FLAGS if flag.name in ("device", "timeout")))
+def doctor(**flags: Any) -> int:
+    """Show devices, back ends and versions, and try a collective."""
+    settings = Settings.parse({"timeout": 60} | {name: value for name, value in flags.items() if value}, FLAGS)
+    with launched() as cluster, Session(settings, cluster) as session:
+        facts = {name: value for name, value in session.environment.items() if value is not None}
+        facts["back ends"] = [name for name, is_there in session.back_ends().items() if is_there]
+        for name, value in facts.items():
+            print(harmless(f"{name}: {', '.join(value) if isinstance(value, list) else value}"))
+        size = cluster.launch.size if cluster else max(2, len(facts["devices"]))
+        try:
+            answers = session.try_a_collective(size)
+        except JobFailedError as error:
+            print(harmless(f"a collective on {size} ranks failed: {error}\n{error.details}"))
+            return 1
+    for rank, (device, backend, is_right) in enumerate(answers):
+        print(f"rank {rank} on {device} over {backend}: a sum and a gather came out {'right' if is_right else 'WRONG'}")
+    return 0 if all(is_right for *_, is_right in answers) else 1

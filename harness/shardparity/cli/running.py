@@ -1,0 +1,83 @@
+"""The commands that run cases."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from shardparity.cli.app import app, console, taking
+from shardparity.core.config import load_settings
+from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS
+from shardparity.core.run import Run
+from shardparity.ranks.cluster import Cluster, serve_first_rank
+from shardparity.ranks.launch import Launch
+from shardparity.reporting.progress import Progress
+from shardparity.reporting.summary import print_summary
+from shardparity.reporting.text import environment_line
+from shardparity.session import Session
+
+
+@app.command()
+@taking(*COMMON_FLAGS)
+def check(
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A model type, class name, hub id, folder or module:function."),
+    ],
+    class_name: Annotated[
+        str | None, typer.Option("--class", metavar="NAME", help="The class to load a checkpoint as.")
+    ] = None,
+    **flags: Any,
+) -> int:
+    """Check one model. With no degree given, the plan is --pp 2."""
+    return execute(flags, model, class_name).exit_status
+
+
+@app.command()
+@taking(*SELECTION_FLAGS, *COMMON_FLAGS)
+def run(**flags: Any) -> int:
+    """Run the suites from any folder: the same cases as `pytest suites/`."""
+    return execute(flags).exit_status
+
+
+@contextlib.contextmanager
+def launched() -> Iterator[Cluster | None]:
+    """Under a launcher, only rank 0 goes on. The others serve it, and end well, so that it alone gives the status."""
+    launch = Launch.from_environment()
+    if launch and launch.rank:
+        serve_first_rank(launch)
+        raise typer.Exit
+    with contextlib.closing(Cluster(launch)) if launch else contextlib.nullcontext() as cluster:
+        yield cluster
+
+
+def execute(flags: dict[str, Any], model: str | None = None, class_name: str | None = None) -> Run:
+    with launched() as cluster:
+        settings = load_settings(flags)
+        record = Run.start(settings.out)
+        with Session(settings, cluster) as session:
+            _run_cases(session, record, model, class_name)
+    return record
+
+
+def _run_cases(session: Session, record: Run, model: str | None, class_name: str | None) -> None:
+    terminal, settings = console(), session.settings
+    with terminal.status("starting"):
+        record.environment = session.environment
+        selection = session.select(model, class_name)
+    record.shard = selection.share
+    header = [environment_line(record.environment, settings.dtype, settings.seed), *selection.readings]
+    header += [f"config: {settings.config_file}"] if settings.config_file else []
+    progress = Progress(terminal, len(selection.cases), header)
+    try:
+        for case in selection.cases:
+            with progress.running(case):
+                record.add(session.run(case))
+            progress.finished(record.results[-1])
+    finally:
+        if record.results:
+            try:
+                record.save(complete=len(record.results) == len(selection.cases))
+            finally:
+                print_summary(terminal, record, session.expectations)

@@ -1,0 +1,136 @@
+"""The commands that work on run files."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardparity.cli.app import app, taking
+from shardparity.cli.running import execute
+from shardparity.core.config import load_settings
+from shardparity.core.errors import UsageError
+from shardparity.core.expecting import update_expectations
+from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS
+from shardparity.core.merging import merge
+from shardparity.core.run import Run
+from shardparity.reporting.changes import changes_between
+from shardparity.reporting.comparison import latest_changes, terminal_text, verdict_line
+from shardparity.reporting.history import History, HistoryError
+from shardparity.reporting.report import require_a_format, require_whole, write_report
+from shardparity.reporting.text import harmless, tally
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run files.")]
+_NIGHTS_IN_A_REPORT = 30
+
+
+@app.command()
+def expect(
+    runs: Runs,
+    file: Annotated[
+        str | None, typer.Option("--expectations", metavar="FILE", help="The default is the config's.")
+    ] = None,
+    reason: Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="For the new entries.")] = None,
+    config: Annotated[str | None, typer.Option("--config", metavar="FILE")] = None,
+) -> int:
+    """Update a file of known failures from runs: add what failed, and take out what now passes."""
+    name = load_settings({"expectations": file, "config": config}).expectations
+    if name is None:
+        raise UsageError("no file of expectations is named; give --expectations FILE.toml")
+    print(harmless("\n".join(update_expectations(name, [Run.read(path) for path in runs], reason))))
+    return 0
+
+
+@app.command("merge")
+def merge_shards(
+    runs: Runs, out: Annotated[str, typer.Option("--out", metavar="FILE", help="The joined run file.")]
+) -> int:
+    """Join the run files of all shards. The exit status is that of the whole run."""
+    path = Run.start(out).path
+    if any(path.resolve() == each.resolve() for each in runs):
+        raise UsageError(f"{out} is one of the shards; choose another --out")
+    whole = merge([Run.read(each) for each in runs], path)
+    whole.save(complete=True)
+    print(harmless(f"{tally(whole.results)}\nrun file: {path}"))
+    return whole.exit_status
+
+
+@app.command()
+def diff(
+    old: Annotated[Path, typer.Argument(metavar="OLD")], new: Annotated[Path, typer.Argument(metavar="NEW")]
+) -> int:
+    """List what changed between two run files. The exit status is 1 on a regression."""
+    before, after = Run.read(old), Run.read(new)
+    changes = changes_between(before, after)
+    print(terminal_text(before, after, changes))
+    return int(any(change.kind.is_regression for change in changes))
+
+
+@app.command()
+def report(runs: Runs, out: Annotated[Path, typer.Option("--out", metavar="FILE.html", help="Or FILE.md.")]) -> int:
+    """Write a report of these runs: what changed, a grid of models, and trends."""
+    write_report([Run.read(each) for each in runs], out)
+    print(harmless(f"report: {out}"))
+    return 0
+
+
+@app.command()
+@taking(*SELECTION_FLAGS, *COMMON_FLAGS)
+def nightly(
+    url: Annotated[
+        str, typer.Option("--history", metavar="URL", help="A folder, or an fsspec URL such as s3://b/runs.")
+    ],
+    reports: Annotated[
+        list[Path] | None,
+        typer.Option("--report", metavar="FILE", help="HTML or Markdown. The default is reports/report.html."),
+    ] = None,
+    keep: Annotated[
+        int | None,
+        typer.Option("--keep", metavar="N", min=1, help="Runs to keep of this hardware. The default is all."),
+    ] = None,
+    done: Annotated[
+        Path | None, typer.Option("--from", metavar="RUN", help="Take this run file, and run nothing.")
+    ] = None,
+    **flags: Any,
+) -> int:
+    """Run, compare with the last run on this hardware, write a report, and add the run to the history."""
+    reports, history = reports or [Path("reports/report.html")], History(url)
+    for path in reports:
+        require_a_format(path)
+    if flags["shard"]:
+        raise UsageError("a history takes whole runs; run the shards, merge them, and give that file with --from")
+    run = Run.read(done) if done else execute(flags)
+    require_whole(run)
+    try:
+        has_regressed = _compare(history, run, reports)
+        print(harmless(f"stored: {history.add(run)}"))
+        if keep:
+            history.prune(run.hardware, keep)
+    except HistoryError as error:
+        print(
+            harmless(f"shardparity: error: {error}; the run is in {run.path}, so try again with --from"),
+            file=sys.stderr,
+        )
+        return 1
+    return int(has_regressed) or run.exit_status
+
+
+def _compare(history: History, run: Run, reports: list[Path]) -> bool:
+    stored: list[Run] = []
+    try:
+        stored, complaints = history.latest(_NIGHTS_IN_A_REPORT)
+    finally:
+        # Without the history there is still tonight's run to report.
+        stored = [each for each in stored if not each.is_same(run)]
+        for path in reports:
+            write_report([*stored, run], path)
+            print(harmless(f"report: {path}"))
+    print(*(harmless(f"passed over: {each}\n") for each in complaints), sep="", end="")
+    earlier = [each for each in stored if each.hardware == run.hardware and each.started <= run.started][-1:]
+    changes = latest_changes([*earlier, run])
+    print(
+        terminal_text(earlier[0], run, changes)
+        if earlier
+        else harmless(f"the first run on {run.hardware}; {verdict_line(changes)}")
+    )
+    return any(change.kind.is_regression for change in changes)

@@ -1,0 +1,23 @@
+"""What `shardparity doctor` tries."""
+
+import torch
+import torch.distributed as dist
+
+from shardparity.ranks.devices import find_devices
+
+
+def back_ends() -> dict[str, bool]:
+    return {
+        name: dist.is_backend_available(name) for name in dist.Backend.backend_list if name not in ("undefined", "fake")
+    }
+
+
+def collective(device: str) -> tuple[str, str, bool]:
+    """This rank's device, its back end, and whether a sum and a gather came out right."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    place = find_devices(device).claim(rank)
+    total, parts = torch.full([4], rank + 1.0, device=place), [torch.zeros(1, device=place) for _ in range(size)]
+    dist.all_reduce(total)
+    dist.all_gather(parts, torch.full([1], float(rank), device=place))
+    is_right = total.tolist() == [size * (size + 1) / 2] * 4 and torch.cat(parts).tolist() == list(range(size))
+    return str(place), str(dist.get_backend()), is_right

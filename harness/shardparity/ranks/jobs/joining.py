@@ -1,0 +1,47 @@
+"""How the ranks of a pool find each other."""
+
+import os
+import socket
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+from shardparity.parallelizers.training.weights import from_every_rank
+from shardparity.ranks.devices import find_devices
+from shardparity.ranks.staging import stage_through_host
+
+# The main process keeps the time. torch must not give up first, or a hang would be reported as an error.
+_NEVER = timedelta(days=20)
+
+
+def connect(folder: str, size: int, device: str) -> None:
+    """Local ranks meet through a file and talk over loopback, so no port is open to the network."""
+    rank = os.environ["SHARDPARITY_WORKER"]
+    os.environ.update(LOCAL_RANK=rank, LOCAL_WORLD_SIZE=str(size))
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ():
+        os.environ.setdefault(variable, str(loopback))
+    _join(FileStore(f"{folder}/store", size), folder, size, device)
+
+
+def connect_machines(folder: str, size: int, device: str) -> None:
+    """Ranks that a launcher gave meet in its store, under a name that is new for each pool."""
+    launchers = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+    _join(PrefixStore(Path(folder).name, launchers), folder, size, device)
+    if not all(from_every_rank(Path(folder).is_dir())):
+        os.environ["SHARDPARITY_APART"] = "1"
+
+
+def _join(store: Store, folder: str, size: int, device: str) -> None:
+    rank, devices = int(os.environ["SHARDPARITY_WORKER"]), find_devices(device)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), SHARDPARITY_SCRATCH=f"{folder}/scratch")
+    # NCCL and its like refuse two ranks on one device.
+    store.set(f"device/{rank}", f"{socket.gethostname()} {devices.claim(rank)}")
+    places = {store.get(f"device/{other}") for other in range(size)}
+    backend = "gloo" if len(places) < size else str(dist.get_default_backend_for_device(devices.type))
+    if backend == "gloo" and devices.type != "cpu":
+        stage_through_host(torch._C._dispatch_key_for_device(devices.type))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)

@@ -1,0 +1,143 @@
+"""What changed from one run to the next."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from shardparity.core.results import Outcome, Result
+from shardparity.core.run import Run
+
+Pair = tuple[Result, Result]
+# The order of a sum alone moves a ratio near 1 by a factor of two or so.
+_CREEP = 3.0
+_SPREADS = 5.0
+_LEAST_PAIRS = 8
+_MAD_TO_DEVIATION = 1.4826
+
+
+class Kind(StrEnum):
+    NEW_FAILURE = "new failure"
+    VANISHED = "vanished"
+    STOPPED = "stopped running"
+    CREEPING = "creeping up"
+    SLOWER = "slower"
+    MORE_MEMORY = "more memory"
+    STILL_FAILING = "still failing"
+    FIXED = "fixed"
+    ADDED = "added"
+
+    @property
+    def is_regression(self) -> bool:
+        return self not in (Kind.STILL_FAILING, Kind.FIXED, Kind.ADDED)
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    result: Result | None
+    """The newer one, if there is one. None for a change of the whole run."""
+    detail: str
+
+
+@dataclass(frozen=True)
+class Measure:
+    kind: Kind
+    of: Callable[[Result], float | None]
+    least_factor: float
+    least_rise: float
+    show: Callable[[float], str]
+
+
+_MEASURES = (
+    Measure(Kind.SLOWER, lambda result: result.cost.seconds if result.cost else None, 1.5, 1.0, lambda x: f"{x:.1f} s"),
+    Measure(
+        Kind.MORE_MEMORY,
+        lambda result: result.cost.peak_bytes if result.cost else None,
+        1.25,
+        64 * 2**20,
+        lambda x: f"{x / 2**20:.0f} MiB",
+    ),
+)
+
+
+def changes_between(old: Run, new: Run) -> list[Change]:
+    before, after = ({result.id: result for result in run.results} for run in (old, new))
+    changes = [
+        Change(Kind.VANISHED, result, f"was {result.outcome}") for name, result in before.items() if name not in after
+    ]
+    changes += filter(None, (_of_outcome(before.get(name), result) for name, result in after.items()))
+    pairs = [(before[name], result) for name, result in after.items() if name in before]
+    passing = [pair for pair in pairs if pair[0].outcome is pair[1].outcome is Outcome.PASS]
+    changes += filter(None, (_creep(*pair) for pair in passing))
+    # Time and memory mean nothing from one kind of hardware to another.
+    for measure in _MEASURES if old.hardware == new.hardware else ():
+        changes += _costlier(measure, passing)
+    return sorted(changes, key=lambda change: list(Kind).index(change.kind))
+
+
+def environment_changes(old: Run, new: Run) -> list[str]:
+    """A fact that an older release did not record is no change."""
+    return [
+        f"{key}: {old.environment[key]} to {value}"
+        for key, value in new.environment.items()
+        if old.environment.get(key, value) != value
+    ]
+
+
+def _of_outcome(old: Result | None, new: Result) -> Change | None:
+    detail = f"{new.outcome}: {new.message}" if new.message else str(new.outcome)
+    had_failed = old is not None and not (old.outcome is Outcome.PASS or old.outcome.is_skip)
+    if old and new.outcome.is_skip and not old.outcome.is_skip:
+        return Change(Kind.STOPPED, new, detail)
+    if had_failed and old and new.outcome is Outcome.PASS:
+        return Change(Kind.FIXED, new, f"was {old.outcome}")
+    if not new.expected:
+        is_same = old and not old.expected and old.outcome is new.outcome and set(new.wrong) <= set(old.wrong)
+        return Change(Kind.STILL_FAILING if is_same else Kind.NEW_FAILURE, new, detail)
+    if old and old.outcome is Outcome.PASS and new.outcome is not Outcome.PASS:
+        return Change(Kind.NEW_FAILURE, new, f"{detail} (listed as known)")
+    is_added = old is None or (old.outcome.is_skip and not new.outcome.is_skip)
+    return Change(Kind.ADDED, new, detail) if is_added else None
+
+
+def _creep(old: Result, new: Result) -> Change | None:
+    """Error and noise are the main output's, since the worst value is not the same one every time."""
+    figures = {name: (getattr(old, name), getattr(new, name)) for name in ("ratio", "device_ratio")}
+    # A ratio under 1 is within the noise, and no level to rise from.
+    floors = dict.fromkeys(figures, 1.0)
+    if old.main_noise and new.main_noise:
+        figures |= {"noise": (old.main_noise, new.main_noise), "error": (old.main_error, new.main_error)}
+        floors |= {"noise": 0.0, "error": old.main_noise}
+    rises = [
+        f"{name.replace('_', ' ')} {before:.3g} to {after:.3g}"
+        for name, (before, after) in figures.items()
+        if before is not None and after is not None and after > _creep_limit(name, new) * max(before, floors[name])
+    ]
+    return Change(Kind.CREEPING, new, ", ".join(rises)) if rises else None
+
+
+def _creep_limit(name: str, result: Result) -> float:
+    """Under a limit of 3, a ratio that had tripled would no longer pass."""
+    return min(_CREEP, math.sqrt(result.limit or _CREEP**2)) if name.endswith("ratio") else _CREEP
+
+
+def _costlier(measure: Measure, pairs: list[Pair]) -> Iterator[Change]:
+    """The spread is that of all the cases' own factors between the two runs."""
+    known = [(new, before, after) for old, new in pairs if (before := measure.of(old)) and (after := measure.of(new))]
+    logs = [math.log(after / before) for _, before, after in known]
+    if len(logs) < _LEAST_PAIRS:
+        return
+    usual = statistics.median(logs)
+    spread = _MAD_TO_DEVIATION * statistics.median(abs(each - usual) for each in logs)
+    rise = sum(after - before for _, before, after in known)
+    if (
+        usual > max(math.log(measure.least_factor), _SPREADS * spread / math.sqrt(len(logs)))
+        and rise > measure.least_rise
+    ):
+        yield Change(measure.kind, None, f"the median case takes {math.exp(usual):.1f} times as much")
+    bar = max(usual, 0) + max(math.log(measure.least_factor), _SPREADS * spread)
+    for (result, before, after), factor in zip(known, logs, strict=True):
+        if factor > bar and after - before > measure.least_rise:
+            yield Change(measure.kind, result, f"{measure.show(before)} to {measure.show(after)}")

@@ -1,0 +1,58 @@
+"""Devices: `doctor`, one that computes badly, memory, traces, and collectives through the host."""
+
+import json
+
+import on_each_rank
+from shardparity.ranks.pool import Pool
+
+ROWS = ["check", "BertModel", "--tp", 2, "--parallelizer", "splits:rows", "--checks", "forward"]
+
+
+def test_doctor_shows_the_machine_and_tries_a_collective(shardparity):
+    finished = shardparity("doctor", "--device", "cpu")
+    assert finished.status == 0
+    assert all(
+        words in finished.out
+        for words in ("torch: 2.", "back ends: gloo", "rank 1 on cpu over gloo: a sum and a gather came out right")
+    )
+    assert "the device 'npu' is absent" in shardparity("doctor", "--device", "npu").err
+
+
+def test_a_device_that_rounds_its_matrix_inputs_is_caught(shardparity):
+    sound, rounding = (shardparity(*ROWS, "--simulate", f"nights:{name}").result for name in ("Sound", "Rounding"))
+    assert (sound["outcome"], rounding["outcome"]) == ("pass", "mismatch")
+    assert sound["device_ratio"] <= 1 < 1000 < rounding["device_ratio"]
+    assert rounding["message"].startswith("without any split, nights:Rounding differs from the CPU")
+
+
+def test_running_out_of_memory_fails_one_case(shardparity):
+    words = [
+        "--models",
+        "BertModel,BertForMaskedLM",
+        "--tp",
+        2,
+        "--checks",
+        "forward",
+        "--parallelizer",
+        "nights:hungry",
+    ]
+    finished = shardparity("run", *words)
+    assert finished.outcomes == ["error", "pass"]
+    assert "OutOfMemoryError" in finished.results[0]["message"]
+
+
+def test_each_rank_writes_a_trace_and_its_cost_is_recorded(shardparity, folder):
+    result = shardparity(*ROWS, "--traces", "traces").result
+    traces = sorted((folder / "traces").glob("BertModel-tp2-forward-*/*"))
+    assert [trace.name for trace in traces] == ["rank0.json", "rank1.json"]
+    assert any("all_reduce" in event["name"] for event in json.loads(traces[1].read_text())["traceEvents"])
+    assert 0 < result["cost"]["seconds"] < result["seconds"]
+    assert (result["attention"], result["shared_devices"]) == ("eager", False)
+
+
+def test_collectives_give_the_same_through_the_host():
+    with Pool(["rank 0", "rank 1"]) as pool:
+        pool.run(".ranks.jobs.joining:connect", str(pool.folder), 2, "cpu", timeout=120)
+        plain, staged = (pool.run(f"{on_each_rank.__name__}:collectives", each, timeout=120) for each in (False, True))
+    assert plain == staged
+    assert plain[1]["received"] == [3.0, 3.0]

@@ -25,6 +25,12 @@ def test_a_device_that_rounds_its_matrix_inputs_is_caught(shardparity):
     assert rounding["message"].startswith("without any split, nights:Rounding differs from the CPU")
 
 
+def test_a_device_that_raises_is_an_error_and_no_skip(shardparity):
+    result = shardparity(*ROWS, "--simulate", "nights:Broken").result
+    assert result["outcome"] == "error"
+    assert "fails where the CPU does not: RuntimeError: an illegal memory access" in result["message"]
+
+
 def test_running_out_of_memory_fails_one_case(shardparity):
     words = [
         "--models",

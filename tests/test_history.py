@@ -127,7 +127,36 @@ def test_a_run_that_is_stored_twice_is_still_compared_with_the_one_before(shardp
 
 def test_a_login_in_a_url_is_not_shown(shardparity, made_up_run):
     finished = shardparity(
-        "nightly", "--history", "nosuch://me:hunter2@store/runs?sig=hunter2", "--from", made_up_run(1, {"M": {}})
+        "nightly", "--history", "nosuch://me:a/hunter2@store/runs?sig=hunter2", "--from", made_up_run(1, {"M": {}})
     )
     assert finished.status == 2
     assert "hunter2" not in finished.err
+
+
+def test_a_slow_rise_is_caught_across_nights(shardparity, made_up_run):
+    runs = [made_up_run(day, {"M": {"main_error": 2.5**day, "main_noise": 2.5**day}}) for day in (1, 2, 3)]
+    finished = [shardparity("nightly", "--history", "history", "--from", run) for run in runs]
+    assert [each.status for each in finished] == [0, 0, 1]
+    assert "since 2026-03-01" in finished[2].out
+
+
+def test_a_given_run_takes_a_label_and_is_not_pruned_for_its_age(shardparity, made_up_run, folder):
+    for day, label in ((3, "a"), (2, "b"), (1, "a")):
+        shardparity(
+            "nightly", "--history", "history", "--keep", 1, "--hardware", label, "--from", made_up_run(day, {"M": {}})
+        )
+    assert sorted(path.parent.name[0] for path in folder.glob("history/*/*")) == ["a", "a", "b"]
+
+
+def test_a_night_that_cannot_be_compared_or_reported_fails_and_is_stored(shardparity, made_up_run, folder):
+    words = ["nightly", "--history", "history", "--from"]
+    shardparity(*words, made_up_run(1, {"M": {}}))
+    next(folder.glob("history/*/*")).write_text("{")
+    assert "was not compared" in shardparity(*words, made_up_run(2, {"M": {}})).err
+    run = made_up_run(3, {"M": {}})
+    assert shardparity(*words, run, "--report", f"{run}/page.html").status == 1
+    assert len(list(folder.glob("history/*/*"))) == 3
+
+    assert "--dtype would have no effect" in shardparity(*words, run, "--dtype", "bf16").err
+    run.write_text(run.read_text().replace('"complete": true', '"complete": false'))
+    assert "was cut short" in shardparity(*words, run).err

@@ -1,5 +1,6 @@
 """A model that is too large for the machine: --shrink, --layers, the memory estimate, and remote code."""
 
+import dataclasses
 import json
 import shlex
 import textwrap
@@ -15,6 +16,10 @@ from shardparity.catalog.resolve import resolve
 from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.core.case import Case
 from shardparity.core.settings import Settings
+from shardparity.core.spec import Source
+from shardparity.inputs.make import make_batch
+from shardparity.matrix import with_recipes
+from shardparity.parallelizers.full_size import first_layers_remarks
 from shardparity.ranks.jobs.memory import needed
 
 GIANT = {
@@ -111,6 +116,7 @@ def test_first_layers_keep_their_weights_and_later_files_are_not_opened(shardpar
     torch.testing.assert_close(cut.model.layers.state_dict(), whole.model.layers[:2].state_dict(), atol=0, rtol=0)
     result = shardparity("check", "./model", "--layers", 2, "--checks", "forward").result
     assert (result["outcome"], result["variant"]) == ("pass", "layers=2")
+    assert result["command"].startswith("shardparity check ./model ")
     assert "--layers 2" in result["command"]
 
 
@@ -119,7 +125,7 @@ def test_a_narrow_dtype_is_judged_against_float32_where_float64_does_not_fit(sha
     spec = resolve(str(save_tiny("BertModel"))).specs[0]
     case = Case(spec, Plan(tp=2), "forward", {}, Settings(dtype="bfloat16"))
     count = sum(weight.numel() for weight in skeleton(spec).parameters())
-    between = (needed(case, count, torch.float32) + needed(case, count, torch.float64)) / 2 / 2**30
+    between = (needed(case, count, torch.float32, 2) + needed(case, count, torch.float64, 2)) / 2 / 2**30
     words = ["check", spec.location, "--tp", 2, "--checks", "forward", "--memory", between]
     result = shardparity(*words, "--dtype", "bf16", "--parallelizer", f"splits:{split}").result
     assert result["outcome"] == outcome
@@ -167,3 +173,40 @@ def test_wrong_calls_are_refused(shardparity, giant, words, message):
     finished = shardparity("check", *words)
     assert finished.status == 2
     assert message in finished.err
+
+
+@pytest.mark.parametrize(
+    ("full", "small"),
+    [
+        (transformers.DeepseekV3Config(), {"n_group": 2, "topk_group": 1, "n_routed_experts": 8}),
+        (transformers.OlmoConfig(clip_qkv=8.0), {"clip_qkv": 1.0}),
+        (
+            transformers.FalconConfig(
+                num_attention_heads=232, hidden_size=14848, num_kv_heads=8, new_decoder_architecture=True
+            ),
+            {"num_kv_heads": 2},
+        ),
+    ],
+    ids=lambda each: getattr(each, "model_type", ""),
+)
+def test_limits_and_groups_still_bind(giant, full, small):
+    config = skeleton(shrunk(giant(full.to_dict()))).config
+    assert {name: getattr(config, name) for name in small} == small
+
+
+def test_dynamic_rotary_scaling_sets_in(giant):
+    spec = shrunk(giant(rope_scaling={"rope_type": "dynamic", "factor": 2.0}))
+    model = build(spec).model
+    assert make_batch(model, spec).inputs["input_ids"].shape[1] > model.config.max_position_embeddings
+
+
+def test_a_users_recipe_may_add_a_feature_to_a_shrunk_model(giant):
+    (spec,) = with_recipes([shrunk(giant())], Settings(recipes={"llama": {"config": {"attention_bias": True}}}))
+    assert skeleton(spec).config.attention_bias
+
+
+def test_first_layers_say_which_kinds_they_lack(giant):
+    spec = shrunk(giant(transformers.DeepseekV3Config(num_hidden_layers=6).to_dict()))
+    (remark,) = first_layers_remarks(dataclasses.replace(spec, source=Source.FOLDER, layers=2))
+    assert "have no DeepseekV3Experts" in remark
+    assert remark.endswith("--layers 4 would")

@@ -15,6 +15,8 @@ def sized_up(selection: Selection, ask: Ask) -> Selection:
     changed: list[Case] = []
     for spec, cases in by_spec.items():
         if spec.is_checkpoint:
+            lost = ask(".parallelizers.full_size:first_layers_remarks", spec) if spec.layers else []
+            cases = [replace(case, notes=tuple(lost)) for case in cases]
             changed += map(_against, cases, ask(".ranks.jobs.memory:exact_dtypes", cases))
         else:
             plans = list(dict.fromkeys(case.plan for case in cases))
@@ -29,4 +31,4 @@ def sized_up(selection: Selection, ask: Ask) -> Selection:
 
 def _against(case: Case, exact: str) -> Case:
     note = f"{case.check} is judged against {exact}, since float64 would not fit in memory"
-    return case if exact == case.exact else replace(case, exact=exact, notes=(note,))
+    return case if exact == case.exact else replace(case, exact=exact, notes=(*case.notes, note))

@@ -37,3 +37,10 @@ class Rounding(TorchDispatchMode):
         if func.overloadpacket.__name__ in ("mm", "addmm", "bmm") and args[-1].dtype == torch.float32:
             args = [each.bfloat16().float() for each in args]
         return func(*args, **(kwargs or {}))
+
+
+class Broken(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ == "addmm":
+            raise RuntimeError("an illegal memory access")
+        return func(*args, **(kwargs or {}))

@@ -242,7 +242,8 @@ def collectives(staged):
     rank = torch.distributed.get_rank()
     total, received = torch.full([2], rank + 1.0), torch.zeros(2)
     torch.distributed.all_reduce(total)
-    torch.distributed.recv(received, 0) if rank else torch.distributed.send(total, 1)
+    for work in [torch.distributed.irecv(received, 1 - rank), torch.distributed.isend(total, 1 - rank)]:
+        work.wait()
     torch.manual_seed(0)
     sharded, copied = fully_shard(torch.nn.Linear(4, 4)), DistributedDataParallel(torch.nn.Linear(4, 4))
     for model in (sharded, copied):

@@ -16,12 +16,12 @@ from shardparity.core.merging import merge
 from shardparity.core.run import Run
 from shardparity.reporting.changes import changes_between
 from shardparity.reporting.comparison import latest_changes, terminal_text, verdict_line
-from shardparity.reporting.history import History, HistoryError
+from shardparity.reporting.history import History, HistoryError, Stored
+from shardparity.reporting.page import MOST_NIGHTS
 from shardparity.reporting.report import require_a_format, require_whole, write_report
 from shardparity.reporting.text import harmless, tally
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run files.")]
-_NIGHTS_IN_A_REPORT = 30
 
 
 @app.command()
@@ -99,38 +99,46 @@ def nightly(
         require_a_format(path)
     if flags["shard"]:
         raise UsageError("a history takes whole runs; run the shards, merge them, and give that file with --from")
-    run = Run.read(done) if done else execute(flags)
-    require_whole(run)
+    run = _finished_run(done, flags) if done else execute(flags)
+    stored, failures = Stored(), []
     try:
-        has_regressed = _compare(history, run, reports)
+        stored = history.latest(MOST_NIGHTS, run.hardware)
         print(harmless(f"stored: {history.add(run)}"))
-        if keep:
-            history.prune(run.hardware, keep)
+        if keep and (pruned := history.prune(run, keep)):
+            print(f"pruned: {pruned} older")
     except HistoryError as error:
-        print(
-            harmless(f"shardparity: error: {error}; the run is in {run.path}, so try again with --from"),
-            file=sys.stderr,
-        )
-        return 1
-    return int(has_regressed) or run.exit_status
-
-
-def _compare(history: History, run: Run, reports: list[Path]) -> bool:
-    stored: list[Run] = []
-    try:
-        stored, complaints = history.latest(_NIGHTS_IN_A_REPORT)
-    finally:
-        # Without the history there is still tonight's run to report.
-        stored = [each for each in stored if not each.is_same(run)]
-        for path in reports:
-            write_report([*stored, run], path)
+        failures.append(f"{error}; the run is in {run.path}, so try again with --from")
+    others = [each for each in stored.runs if not each.is_same(run)]
+    has_regressed = _compare(others, run)
+    print(*(harmless(f"passed over: {each}\n") for each in stored.complaints), sep="", end="")
+    failures += [
+        "the last run on this hardware cannot be read, so tonight's was not compared with it"
+    ] * stored.lacks_the_last
+    for path in reports:
+        try:
+            write_report([*others, run], path)
             print(harmless(f"report: {path}"))
-    print(*(harmless(f"passed over: {each}\n") for each in complaints), sep="", end="")
-    earlier = [each for each in stored if each.hardware == run.hardware and each.started <= run.started][-1:]
+        except UsageError as error:
+            failures.append(str(error))
+    for failure in failures:
+        print(harmless(f"shardparity: error: {failure}"), file=sys.stderr)
+    return int(has_regressed or bool(failures)) or run.exit_status
+
+
+def _finished_run(path: Path, flags: dict[str, Any]) -> Run:
+    for name in (name for name, value in flags.items() if value and name != "hardware"):
+        raise UsageError(f"--from runs nothing, so --{name.replace('_', '-')} would have no effect; drop it")
+    run = Run.read(path)
+    require_whole(run)
+    if not run.complete:
+        raise UsageError(f"{path} was cut short, and later nights would be compared with it; run it again")
+    run.environment |= {"hardware": flags["hardware"].strip()} if flags["hardware"] else {}
+    return run
+
+
+def _compare(others: list[Run], run: Run) -> bool:
+    earlier = [each for each in others if each.hardware == run.hardware and each.started <= run.started]
     changes = latest_changes([*earlier, run])
-    print(
-        terminal_text(earlier[0], run, changes)
-        if earlier
-        else harmless(f"the first run on {run.hardware}; {verdict_line(changes)}")
-    )
+    first = harmless(f"the first run on {run.hardware}; {verdict_line(changes)}")
+    print(terminal_text(earlier[-1], run, changes) if earlier else first)
     return any(change.kind.is_regression for change in changes)

@@ -64,7 +64,7 @@ class _SameDraws(TorchFunctionMode):
             kwargs = {"dtype": args[0].dtype, "device": args[0].device} | kwargs
             kwargs.pop("memory_format", None)
             func, args = _DRAWS_LIKE[func], (args[0].shape,)
-        if func not in _DRAWS or kwargs.keys() & {"generator", "out"}:
+        if func not in _DRAWS or kwargs.get("generator") is not None or "out" in kwargs:
             return func(*args, **kwargs)
         self._on_draw()
         drawn = func(*args, **kwargs | {"dtype": torch.float32, "device": "cpu"})

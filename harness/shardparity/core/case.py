@@ -5,6 +5,7 @@ import re
 import shlex
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shardparity.core.plan import AXES, Plan, compact
@@ -88,7 +89,9 @@ class Case:
         flags += [("training", f"{name}={_as_json(value)}") for name, value in self._training.items()]
         flags += [("checks", self.check), ("dtype", settings.dtype), ("seed", settings.seed)]
         flags += [(name, compact(value)) for name, value in settings.flags_to_repeat().items()]
-        words = ["shardparity", "check", spec.location or spec.class_name]
+        # A bare name would be read as a model type, where there is one of that name.
+        is_bare = spec.has_a_config and "/" not in spec.location and Path(spec.location).exists()
+        words = ["shardparity", "check", "./" * is_bare + (spec.location or spec.class_name)]
         words += ["--shrink"] * (spec.source is Source.SHRUNK) + ["--trust-remote-code"] * spec.runs_remote_code
         for name, value in flags:
             flag = "--" + name.replace("_", "-")

@@ -20,6 +20,10 @@ class UnsupportedError(Exception):
     """The harness cannot take this check through what the parallelizer gave it. Never the parallelizer's to raise."""
 
 
+class DeviceError(Exception):
+    """The device fails without any split. Like any error in a worker, it has that worker replaced."""
+
+
 class MissingError(Exception):
     """The twin lacks something that the unsplit model has, and without which the check cannot go on."""
 

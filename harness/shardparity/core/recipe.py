@@ -34,7 +34,6 @@ class Recipe(Section):
     inputs: dict[str, Drawn] = Field(default_factory=dict)
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
     omit: tuple[str, ...] = ()
-    mixes_rows: bool = False
 
     @model_validator(mode="after")
     def _grows_lists(self) -> Self:

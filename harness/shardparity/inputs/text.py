@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from shardparity.catalog.shrinking.rotary import is_dynamic
 from shardparity.core.spec import Task
 from shardparity.inputs.batch import Arguments, Request, ragged_mask
 
@@ -23,7 +24,8 @@ def source_tokens(request: Request) -> Arguments:
     choices = CHOICES if request.task is Task.MULTIPLE_CHOICE else 1
     limit = request.setting("max_position_embeddings", default=-1)
     length = request.recipe.length + request.extra_length
-    length = length if limit < 0 else min(length, max(2, limit - 2))
+    is_open = limit < 0 or is_dynamic(request.setting("rope_parameters", "rope_scaling"))
+    length = length if is_open else min(length, max(2, limit - 2))
     mask = ragged_mask(request.rows * choices, length, left_padding=True)
     ids = _tokens(request, "source", mask, request.setting("src_vocab_size", "vocab_size", default=_CODE_POINTS))
     return {"input_ids": ids, "attention_mask": mask}

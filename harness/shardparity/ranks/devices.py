@@ -28,10 +28,10 @@ class Devices:
         torch.use_deterministic_algorithms(True, warn_only=True)
         return torch.device(self.type, index)
 
-    def free_bytes(self) -> list[float]:
-        """On all of them together, where their back end says."""
+    def free_bytes(self) -> float | None:
+        """On the first, where its back end says."""
         ask = getattr(torch.get_device_module(self.type), "mem_get_info", None)
-        return [float(sum(ask(index)[0] for index in self.indices))] if ask else []
+        return float(ask(self.claim(0))[0]) if ask else None
 
     @property
     def names(self) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from shardparity.core.run import Run
@@ -12,6 +13,7 @@ from shardparity.reporting.text import harmless, headline, tally
 # A job summary may not be larger than 1 MiB.
 _MOST_IN_MARKDOWN = 50
 _MOST_CHARACTERS = 300
+_CREEP_NIGHTS = 7
 
 
 def subject(change: Change) -> str:
@@ -51,7 +53,22 @@ def by_hardware(runs: Sequence[Run]) -> dict[str, list[Run]]:
 def latest_changes(runs: Sequence[Run]) -> list[Change]:
     """With no earlier run, every failure is new."""
     earlier = runs[-2] if len(runs) > 1 else Run(runs[-1].path)
-    return [each for each in changes_between(earlier, runs[-1]) if len(runs) > 1 or each.kind is not Kind.ADDED]
+    changes = [each for each in changes_between(earlier, runs[-1]) if len(runs) > 1 or each.kind is not Kind.ADDED]
+    # A slow rise is within bounds from each night to the next.
+    alike = (
+        run
+        for run in runs[-1 - _CREEP_NIGHTS : -2]
+        if all(line.startswith("commit") for line in environment_changes(run, runs[-1]))
+    )
+    if oldest := next(alike, None):
+        named = {each.result.id for each in changes if each.result}
+        rises = (
+            each
+            for each in changes_between(oldest, runs[-1])
+            if each.kind is Kind.CREEPING and each.result and each.result.id not in named
+        )
+        changes += [replace(each, detail=f"{each.detail} since {oldest.started:%Y-%m-%d}") for each in rises]
+    return sorted(changes, key=lambda change: list(Kind).index(change.kind))
 
 
 def markdown(runs: Sequence[Run]) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import re
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import UTC
 from functools import partial
 from importlib import import_module
@@ -25,10 +26,19 @@ class HistoryError(Exception):
     """The store did not answer, or refused."""
 
 
+@dataclass
+class Stored:
+    runs: list[Run] = field(default_factory=list)
+    complaints: list[str] = field(default_factory=list)
+    """Why any others could not be read."""
+    lacks_the_last: bool = False
+    """One of those is the run that tonight's is to be compared with."""
+
+
 class History:
     def __init__(self, url: str) -> None:
         # A URL may hold a login or a signature.
-        self._secrets = [part for parts in re.findall(r"://([^/]*@)|(\?.+)", url) for part in parts if part]
+        self._secrets = [part for parts in re.findall(r"://(.*@)|(\?.+)", url) for part in parts if part]
         self.name = self._without_secrets(url)
         try:
             self._files, self._root = import_module("fsspec").url_to_fs(url, use_listings_cache=False)
@@ -37,23 +47,26 @@ class History:
                 self._without_secrets(f"cannot open the history {url}: {one_line(error, 160)}; correct it")
             ) from None
 
-    def latest(self, count: int) -> tuple[list[Run], list[str]]:
-        """The last runs of each kind of hardware, and why any others of them could not be read."""
-        runs, complaints = [], []
-        for path in (path for folder in self._list(self._root) for path in self._own_files(folder)[-count:]):
-            try:
-                runs.append(Run.parse(self._read(path), Path(path)))
-            except UsageError as error:
-                complaints.append(str(error))
-        return runs, complaints
+    def latest(self, count: int, hardware: str) -> Stored:
+        """The last runs of each kind of hardware."""
+        stored = Stored()
+        for folder in self._list(self._root):
+            paths = self._own_files(folder)[-count:]
+            for path in paths:
+                try:
+                    stored.runs.append(Run.parse(self._read(path), Path(path)))
+                except UsageError as error:
+                    stored.complaints.append(str(error))
+                    stored.lacks_the_last |= path == paths[-1] and folder == self._folder(hardware)
+        return stored
 
     def add(self, run: Run) -> str:
         """It counts as stored once it has been read back whole."""
         data = run.as_bytes()
-        path = f"{self._folder(run.hardware)}/run-{run.started.astimezone(UTC):%Y%m%dT%H%M%SZ}-{_digest(data)}.json"
+        path = self._path(run)
 
         def upload() -> None:
-            if "file" in self._files.protocol:
+            if self._files.protocol == ("file", "local"):
                 write_atomically(Path(path), data)
             else:
                 self._files.pipe_file(path, data)
@@ -63,13 +76,18 @@ class History:
         self._patiently("write to", upload)
         return self.name.rstrip("/") + path.removeprefix(self._root)
 
-    def prune(self, hardware: str, keep: int) -> int:
-        """A file that someone has changed or put there stays, whatever its name."""
-        older = self._own_files(self._folder(hardware))[:-keep]
+    def prune(self, added: Run, keep: int) -> int:
+        """Of that run's hardware. It stays, and so does a file that someone has changed or put there."""
+        own = self._path(added)
+        older = [path for path in self._own_files(self._folder(added.hardware))[:-keep] if path != own]
         ours = [path for path in older if path.endswith(f"-{_digest(self._read(path))}.json")]
         for path in ours:
             self._patiently("prune", partial(self._files.rm_file, path))
         return len(ours)
+
+    def _path(self, run: Run) -> str:
+        name = f"run-{run.started.astimezone(UTC):%Y%m%dT%H%M%SZ}-{_digest(run.as_bytes())}.json"
+        return f"{self._folder(run.hardware)}/{name}"
 
     def _folder(self, hardware: str) -> str:
         readable = re.sub("[^a-z0-9]+", "-", hardware.lower()).strip("-")[:60]

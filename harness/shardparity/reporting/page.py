@@ -15,12 +15,12 @@ from shardparity.reporting.changes import Kind, environment_changes
 from shardparity.reporting.comparison import by_hardware, latest_changes, subject, verdict_line
 from shardparity.reporting.text import explanation, model_label, outcome_label, plan_label, tally
 
-_MOST_NIGHTS = 30
+MOST_NIGHTS = 30
 _MOST_CHARACTERS = 6000
 
 
 def page(runs: Sequence[Run]) -> str:
-    machines = [_machine(label, own[-_MOST_NIGHTS:]) for label, own in by_hardware(runs).items()]
+    machines = [_machine(label, own[-MOST_NIGHTS:]) for label, own in by_hardware(runs).items()]
     # No `<` is left to end the script element with.
     data = json.dumps(machines, separators=(",", ":")).replace("<", "\\u003c")
     parts = {

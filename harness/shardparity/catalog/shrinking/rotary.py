@@ -32,6 +32,13 @@ def rotary_changes(source: Any, values: Fields, is_faithful: bool) -> Fields:
 
     ropes = {name: fitted(values[name]) for name in _NAMES if type(head) is int and isinstance(values.get(name), dict)}
     changes: Fields = {name: rope for name, rope in ropes.items() if rope != values[name]}
+    if is_faithful and any(is_dynamic(rope) for rope in ropes.values()):
+        changes["max_position_embeddings"] = _TRAINED_LENGTH
     if "original_max_position_embeddings" in values and is_faithful:
         changes["original_max_position_embeddings"] = _TRAINED_LENGTH
     return changes
+
+
+def is_dynamic(rope: Any) -> bool:
+    """Such an embedding is rescaled for texts longer than `max_position_embeddings`."""
+    return isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "dynamic"

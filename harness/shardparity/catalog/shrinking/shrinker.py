@@ -1,6 +1,7 @@
 """Takes a config and its sub-configs through the rules and their recipes."""
 
 import copy
+import json
 from collections.abc import Iterator
 from functools import reduce
 from operator import getitem
@@ -40,15 +41,12 @@ class Shrinker:
         """Only what differs from the class's default, so that the config derives the rest afresh."""
         given, kept = overlaid(self._given(recipe), from_parent), (*kept, *recipe.keep)
         fields, default = _fields(source), _default_fields(type(source))
-        if self._is_faithful:
-            # A recipe may switch features on, which is for the user's config to do.
-            given = {
-                name: value for name, value in given.items() if _is_size(value) and fields.get(name, 1) is not None
-            }
+        given = self._without_features(source, fields, given) if self._is_faithful else given
         parts = {name: value for name, value in fields.items() if isinstance(value, PretrainedConfig)}
         for_parts = {name: given.pop(name) for name in parts.keys() & given.keys() if "model_type" not in given[name]}
 
         changes = self._widths.changes(fields) | self._bites(fields)
+        changes |= _limits(fields, changes) if self._is_faithful else {}
         changes |= {name: value for name, value in rules()["constants"].items() if fields.get(name)}
         changes = {name: value for name, value in changes.items() if not matches(name, kept)} | given
         changes |= {name: each for name, each in layer_changes(fields, changes).items() if not matches(name, kept)}
@@ -82,6 +80,18 @@ class Shrinker:
             every[layer] = {name: small[name] for name in own} | wider
         return {"per_layer_config": every}
 
+    def _without_features(self, source: Any, fields: Fields, given: Fields) -> Fields:
+        """A shipped recipe may switch features on, which is for the user's config and recipe to do."""
+        tables = json.loads(self._spec.recipes or "{}")
+        own = {
+            name for key in (source.model_type, self._spec.class_name) for name in tables.get(key, {}).get("config", ())
+        }
+        return {
+            name: value
+            for name, value in given.items()
+            if name in own or (_is_size(value) and fields.get(name, 1) is not None)
+        }
+
     def _recipe_of(self, config: Any) -> Recipe:
         return recipe_for(config.model_type, "", self._spec.recipes)
 
@@ -101,6 +111,23 @@ class Shrinker:
             for name in fields.keys() & rule["names"]
             if _same(fields[name], rule["neutral"])
         }
+
+
+def _limits(fields: Fields, sizes: Fields) -> Fields:
+    limits = {
+        name: min(fields[name], most)
+        for name, most in rules()["limits"].items()
+        if type(fields.get(name)) in (int, float)
+    }
+    limits = {name: type(fields[name])(value) for name, value in limits.items()}
+    if 0 < (fields.get("topk_group") or 0) < (fields.get("n_group") or 0):
+        # One of the two groups is open to a token, and has more experts than the token takes.
+        limits |= {"topk_group": 1} | {
+            name: 2 * sizes[name]
+            for name in sizes
+            if name.endswith("_experts") and sizes[name] > 2 and "shared" not in name
+        }
+    return limits
 
 
 def configs_within(config: Any) -> Iterator[Any]:

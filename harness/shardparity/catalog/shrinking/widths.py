@@ -31,8 +31,9 @@ class Widths:
     def changes(self, fields: Fields) -> Fields:
         named, staged = self._named(fields), is_staged(fields)
         derived = {name: self._derived(name, value, staged) for name, value in fields.items() if name not in named}
-        for name in (name for name in derived if name.endswith("key_value_heads") and type(fields[name]) is int):
-            heads = fields.get(name.replace("key_value", "attention"))
+        for name in (name for name in derived if is_kind(name, "key_value_heads") and type(fields[name]) is int):
+            names = (name.replace("key_value", "attention"), *_HEADS)
+            heads = next((fields[each] for each in names if each != name and type(fields.get(each)) is int), None)
             derived[name] = min(derived[name], 2) if heads and fields[name] < heads else derived[name]
         return named | {name: value for name, value in derived.items() if value is not fields[name]}
 

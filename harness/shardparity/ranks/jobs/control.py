@@ -22,7 +22,7 @@ from shardparity.compare.precision import cast
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.core.abilities import splits_as_it_loads
 from shardparity.core.case import TRAINING_CHECKS, Case
-from shardparity.core.errors import PlanError, some_of
+from shardparity.core.errors import DeviceError, PlanError, UnsupportedError, UsageError, one_line, some_of
 from shardparity.core.results import Verdict
 from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
@@ -66,27 +66,47 @@ class Reference:
             self.notes.append(f"a plain load changes these, so both models start so: {some_of(list(self.settled))}")
 
     def control(self, case: Case) -> Control:
-        trains, settings = case.check in TRAINING_CHECKS, self._settings
-        key = (case.check, case.plan.microbatches_a_pass if trains else 1)
+        key = (case.check, case.plan.microbatches_a_pass if case.check in TRAINING_CHECKS else 1)
         if key not in self._controls:
-            control, exact = Control(stream=self._stream(key[1]) if trains else []), getattr(torch, case.exact)
-            for replica in range(1 if trains else self._replicas):
-                observe = partial(self._observe, *key, control, replica)
-                control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact))
-            is_another = self.device.type != "cpu" or settings.simulate
-            if is_another and case.check in _ALSO_ON_THE_CPU and settings.atol is settings.rtol is None:
-                apart = Control(stream=control.stream, impossible=dict(control.impossible))
-                observe = partial(self._observe, *key, apart, 0, device=torch.device("cpu"))
-                on_cpu = take_baseline(observe, self._dtype, None, None, exact)
-                control.against_cpu = judge_device(
-                    on_cpu, control.baselines[0].observation, settings.simulate or str(self.device)
-                )
-            for replica in range(len(control.baselines), self._replicas):
-                control.baselines.append(control.baselines[0])
-                control.scripts[replica] = control.scripts[0]
+            is_cpu = self.device.type == "cpu" and not self._settings.simulate
             # A real model's baselines are large, and a check's cases come together.
-            self._controls = {key: control}
+            self._controls = {key: self._take_control(case, key[1]) if is_cpu else self._beside_the_cpu(case, key[1])}
         return self._controls[key]
+
+    def _take_control(self, case: Case, microbatches: int, device: torch.device | None = None) -> Control:
+        trains, settings = case.check in TRAINING_CHECKS, self._settings
+        control, exact = Control(stream=self._stream(microbatches) if trains else []), getattr(torch, case.exact)
+        for replica in range(1 if trains or device else self._replicas):
+            observe = partial(self._observe, case.check, microbatches, control, replica, device=device)
+            control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact))
+        for replica in range(len(control.baselines), self._replicas):
+            control.baselines.append(control.baselines[0])
+            control.scripts[replica] = control.scripts[0]
+        return control
+
+    def _beside_the_cpu(self, case: Case, microbatches: int) -> Control:
+        """What the unsplit model can do on the CPU and not on the device is the device's failure, and no skip."""
+        settings, on_cpu = self._settings, partial(self._take_control, case, microbatches, torch.device("cpu"))
+        name = settings.simulate or str(self.device)
+        try:
+            control = self._take_control(case, microbatches)
+        except (UsageError, UnsupportedError):
+            raise
+        except Exception as error:
+            on_cpu()
+            raise DeviceError(
+                f"without any split, {name} fails where the CPU does not: {one_line(error, 200)}"
+            ) from error
+        is_judged = case.check in _ALSO_ON_THE_CPU and settings.atol is None and settings.rtol is None
+        if is_judged or control.impossible:
+            cpu = on_cpu()
+            for step in control.impossible.keys() - cpu.impossible.keys():
+                raise DeviceError(
+                    f"without any split, {name} cannot {step}, and the CPU can: {control.impossible[step]}"
+                )
+            if is_judged:
+                control.against_cpu = judge_device(cpu.baselines[0], control.baselines[0].observation, name)
+        return control
 
     @cached_property
     def gradients(self) -> Gradients:

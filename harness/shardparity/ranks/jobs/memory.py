@@ -1,6 +1,8 @@
 """Whether a checkpoint's cases will fit in memory, worked out from its config before any weights are read."""
 
 import contextlib
+import math
+import os
 from pathlib import Path
 
 import psutil
@@ -30,31 +32,44 @@ def exact_dtypes(cases: list[Case]) -> list[str]:
     except Exception:
         # Loading it will say why.
         return ["float64"] * len(cases)
-    free = settings.memory * _GIB if settings.memory else _free(settings.device)
     choices = (torch.float64,) if settings.dtype == "float32" else (torch.float64, torch.float32)
-    fitting = [next((each for each in choices if needed(case, count, each) <= free), None) for case in cases]
-    if too_large := [case for case, dtype in zip(cases, fitting, strict=True) if dtype is None]:
-        worst = max(too_large, key=lambda case: needed(case, count, choices[-1]))
-        fewer = " fewer --checks," if len(too_large) < len(cases) else ""
-        raise UsageError(
-            f"{worst.check} of {spec.location} needs about {needed(worst, count, choices[-1]) / _GIB:.1f} GiB for its "
-            f"{count:,} parameters, and {free / _GIB:.1f} GiB are free; use{fewer} --shrink for a tiny model with the "
-            "same features, or --layers N for the real weights of the first N layers"
-        )
-    return [str(dtype).removeprefix("torch.") for dtype in fitting]
+    exact = []
+    for case in cases:
+        places = _places(case)
+        fitting = (each for each in choices if all(needed(case, count, each, ranks) <= free for ranks, free in places))
+        if not (dtype := next(fitting, None)):
+            need, free = max(
+                ((needed(case, count, choices[-1], ranks), free) for ranks, free in places),
+                key=lambda each: each[0] - each[1],
+            )
+            fewer = " fewer --checks," if case.check in TRAINING_CHECKS else ""
+            raise UsageError(
+                f"{case.check} of {spec.location} needs about {need / _GIB:.1f} GiB for its {count:,} parameters, and "
+                f"{free / _GIB:.1f} GiB are free; use{fewer} --shrink for a tiny model with the same features, or "
+                "--layers N for the real weights of the first N layers"
+            )
+        exact.append(str(dtype).removeprefix("torch."))
+    return exact
 
 
-def needed(case: Case, parameters: int, exact: torch.dtype) -> float:
-    """In bytes, for the reference and all ranks together. Weights are read in float32."""
-    trains, tested, ranks = case.check in TRAINING_CHECKS, dtype_of(case.settings).itemsize, case.plan.world_size
+def needed(case: Case, parameters: int, exact: torch.dtype, ranks: int) -> float:
+    """In bytes, for the reference and that many ranks. Weights are read in float32."""
+    trains, tested = case.check in TRAINING_CHECKS, dtype_of(case.settings).itemsize
     reference = tested + _IN_THE_WIDEST_RUN[trains] * exact.itemsize
     rank = 4 + _ON_A_RANK[trains] * (4 if trains else tested)
     return parameters * (reference + ranks * rank) + (1 + ranks) * _A_PROCESS
 
 
-def _free(device: str) -> float:
+def _places(case: Case) -> list[tuple[int, float]]:
+    """This machine and the device of the unsplit runs: how many ranks each has too, and its free bytes."""
+    settings, size = case.settings, case.plan.world_size
+    ranks = min(size, int(os.environ.get("LOCAL_WORLD_SIZE") or size))
+    if settings.memory:
+        return [(ranks, settings.memory * _GIB)]
     free = [float(psutil.virtual_memory().available)]
     for path in _LIMITS:
         with contextlib.suppress(OSError, ValueError):
             free.append(float(Path(path).read_text()))
-    return min(free + find_devices(device).free_bytes())
+    devices = find_devices(settings.device)
+    on_device = devices.free_bytes()
+    return [(ranks, min(free)), *([] if on_device is None else [(math.ceil(ranks / len(devices.indices)), on_device)])]

@@ -19,7 +19,7 @@ from shardparity.compare.slices import doubt_slices
 from shardparity.compare.stages import excuse_other_stages_caches
 from shardparity.compare.verdict import judge
 from shardparity.core.case import Case
-from shardparity.core.errors import UnavailableError, UnsupportedError, UsageError, one_line, some_of
+from shardparity.core.errors import DeviceError, UnavailableError, UnsupportedError, UsageError, one_line, some_of
 from shardparity.core.results import Cost, Diagnosis, Finding, Outcome, Verdict
 from shardparity.core.spec import Source
 from shardparity.diagnosis.examination import conclude
@@ -50,10 +50,7 @@ def control(case: Case) -> bytes:
     reference = reference_for(case)
     try:
         done = reference.control(case)
-    except (UsageError, UnavailableError):
-        raise
-    except torch.OutOfMemoryError:
-        # No skip: another day, or with the device to itself, this case runs.
+    except (UsageError, UnavailableError, DeviceError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise UnavailableError(f"the unsplit model raised {one_line(error)}") from error

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from shardparity.compare.patterns import ordinary
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.tape import Absent, Entry, Tape
 
@@ -111,6 +112,17 @@ def find_axes(tapes: list[Tape], sizes: list[int]) -> Axes:
                     axes[position, entries[0].unit, index] = candidate
                     break
     return axes
+
+
+def require_rows_apart(one: Tape, other: Tape, axes: Axes) -> None:
+    """Both begin with the same row, which must have come to the same. Else joining would give a wrong answer."""
+    for position, entries in enumerate(zip(one.entries, other.entries, strict=True)):
+        for index, parts in enumerate(zip(*(entry.tensors for entry in entries), strict=True)):
+            along = axes.get((position, entries[0].unit, index))
+            if along and all(isinstance(part, torch.Tensor) and part.is_floating_point() for part in parts):
+                first, second = (ordinary(part.detach().narrow(along.axis, 0, along.per_row).cpu()) for part in parts)
+                if (first - second).norm() > 2 * torch.finfo(parts[0].dtype).eps ** 0.5 * first.norm():
+                    raise RuntimeError(f"what {entries[0].unit} gives for one row depends on the others")
 
 
 def join(tapes: list[Tape], sizes: list[int], axes: Axes) -> Tape:

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from shardparity.catalog.ends import EndLayer, Slot
-from shardparity.catalog.recipes import recipe_for
 from shardparity.catalog.units import Units, find_units
 from shardparity.core.errors import ParityWarning, PlanError
 from shardparity.core.plan import Plan
@@ -65,11 +64,11 @@ class Pipeline:
         self._microbatches = plan.microbatches or (plan.pp if isinstance(model, PreTrainedModel) else 1)
         self._units = find_units(model)
         survey = take_survey(model, example_inputs)
-        mixes_rows = isinstance(model, PreTrainedModel) and recipe_for(model.config.model_type).mixes_rows
-        if (survey.draws or mixes_rows) and self._microbatches > 1:
+        if survey.draws and self._microbatches > 1:
             self._microbatches = 1
-            why = "the model draws random numbers for its rows" if survey.draws else "the model mixes its rows"
-            warnings.warn(f"ran the batch as one micro-batch: {why}", ParityWarning, stacklevel=2)
+            warnings.warn(
+                "ran the batch as one micro-batch: the model draws random numbers", ParityWarning, stacklevel=2
+            )
         self._plan, self._functions = plan, survey.functions
         counts = allocate(survey.layer_count, plan.pp * plan.stages_a_rank, plan.layers_per_stage)
         spread = {id(slot.weight): layer for layer in slices_by_stage for slot in layer.axes}

@@ -12,7 +12,14 @@ from transformers import Cache
 from shardparity.core.errors import ParityWarning, one_line
 from shardparity.parallelizers.builtin.pipeline.backward import Backward, Leaves
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
-from shardparity.parallelizers.builtin.pipeline.microbatches import Arguments, Axes, find_axes, join, split_rows
+from shardparity.parallelizers.builtin.pipeline.microbatches import (
+    Arguments,
+    Axes,
+    find_axes,
+    join,
+    require_rows_apart,
+    split_rows,
+)
 from shardparity.parallelizers.builtin.pipeline.replay import Replay, Site
 from shardparity.parallelizers.builtin.pipeline.spread import MissingRowsError, Service
 from shardparity.parallelizers.builtin.pipeline.stage import TapeStage
@@ -65,8 +72,8 @@ class Relay:
         kind, count = call.kind, len(rows)
         axes = self._axes.get(kind, {})
         sizes = [part.stop - part.start for part in rows]
-        if len(set(sizes)) == 1 and kind not in self._axes:
-            # Equal micro-batches do not show which axes run along the rows, so once, add one of another size.
+        if is_new := kind not in self._axes:
+            # The first rows once more, in another number. That shows which axes run along the rows, and if rows mix.
             sizes.append(1 if sizes[0] > 1 else 2)
             rows = [*rows, slice(sizes[-1])]
 
@@ -76,6 +83,8 @@ class Relay:
         def conclude(tapes: list[Tape]) -> Any:
             nonlocal axes
             axes = find_axes(tapes, sizes) if len(set(sizes)) > 1 else axes
+            if is_new:
+                require_rows_apart(tapes[0], tapes[-1], axes)
             return self._finish(join(tapes[:count], sizes[:count], axes), call)
 
         output = self._through_stages(call, Tape([]), len(rows), work, conclude)

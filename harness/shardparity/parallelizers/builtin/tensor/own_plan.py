@@ -56,6 +56,7 @@ def _policy(module: nn.Module, styles: dict[str, str]) -> Policy | None:
         gathered=named("gathered"),
         scattered=named("scattered"),
         head_size=head_size,
+        weights=("sinks?",) if head_size else (),
         key_value=tuple(name for name in column if head_size and name in ("k_proj", "v_proj")),
         divide=HEAD_COUNTS if head_size else (),
         inner=tuple(dict.fromkeys((*named("inner"), *INNER))) if column else (),

@@ -103,7 +103,14 @@ _ATTENTION = (
     _attention(
         "moonshine", _PROJ_QKV, "o_proj", classes="Moonshine*", **_GROUPED | {"divide": "config.num_key_value_heads"}
     ),
-    _attention("llama", _PROJ_QKV, "o_proj", **_GROUPED),
+    _attention(
+        "llama",
+        _PROJ_QKV,
+        "o_proj",
+        weights="sinks?",
+        whole_if={"fsmn": "a convolution reads all its values"},
+        **_GROUPED,
+    ),
     _attention("ctrl", "Wq Wk Wv", "dense", heads="num_heads"),
     _attention("distilbert", "q_lin k_lin v_lin", "out_lin", heads="n_heads"),
     _attention(

@@ -100,7 +100,7 @@ def test_a_nudge_is_one_ulp_either_way(dtype):
 
 
 def test_the_float64_run_stays_wide():
-    with comparable(torch.float64, CPU):
+    with comparable(torch.float64, on_draw=lambda: None):
         wide = torch.ones(2, dtype=torch.float64)
         made = (wide.float(), wide.to(torch.float32), wide.softmax(0, dtype=torch.float32), torch.ones(2))
     assert {tensor.dtype for tensor in made} == {torch.float64}
@@ -112,7 +112,7 @@ def test_draws_are_the_same_in_every_dtype(dtype):
     torch.manual_seed(0)
     expected = torch.randn(32), torch.rand(32)
     torch.manual_seed(0)
-    with comparable(dtype, CPU):
+    with comparable(dtype, on_draw=lambda: None):
         drawn = torch.randn(32, dtype=dtype), torch.rand_like(torch.empty(32, dtype=dtype))
     torch.testing.assert_close(drawn, [tensor.to(dtype) for tensor in expected], atol=0, rtol=0)
 

@@ -36,7 +36,7 @@ def split(plain, **plan):
     return pipelined_class(type(plain)).from_transformers(plain, Plan(**plan)).parallelize()
 
 
-@comparable(torch.float64, CPU)
+@comparable(torch.float64, on_draw=lambda: None)
 def one_step(class_name, plan, changes=None):
     """Outputs and gradients agree, in float64 and after two passes. Returns the rank's share of the block weights."""
     replicas = Plan(**plan).replicas

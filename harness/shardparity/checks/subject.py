@@ -144,14 +144,9 @@ class Subject:
     def running(self, training: bool = False) -> Iterator[None]:
         torch.manual_seed(self._seed())
         self.onlooker.before_running()
-        # Watching for draws is slow, and the plain run has shown whether training has any.
-        may_draw = "draws" in self.script or (self.is_reference and not (training and "has run" in self.script))
-        with (
-            self.arithmetic(),
-            comparable(
-                self.dtype, self.device, training, partial(self.script.update, draws=True) if may_draw else None
-            ),
-        ):
+        # Watching for draws is slow, and the plain run has shown whether there are any.
+        may_draw = "draws" in self.script or (self.is_reference and "has run" not in self.script)
+        with self.arithmetic(), comparable(self.dtype, partial(self.script.update, draws=True) if may_draw else None):
             yield
 
     @contextlib.contextmanager

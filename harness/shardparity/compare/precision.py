@@ -14,12 +14,10 @@ _DRAWS_LIKE: dict[Any, Any] = {torch.rand_like: torch.rand, torch.randn_like: to
 
 
 @contextlib.contextmanager
-def comparable(
-    dtype: torch.dtype, device: torch.device, training: bool = False, on_draw: Callable[[], Any] | None = bool
-) -> Iterator[None]:
+def comparable(dtype: torch.dtype, on_draw: Callable[[], Any] | None) -> Iterator[None]:
     """With None for `on_draw`, the model is known not to draw, and is spared a mode that torch.compile trips over."""
     with contextlib.ExitStack() as stack:
-        if on_draw and (training or dtype != torch.float32 or device.type != "cpu"):
+        if on_draw:
             stack.enter_context(_SameDraws(on_draw))
         if dtype == torch.float64:
             # Entered last and so asked first: its widening must not reach the draws themselves.

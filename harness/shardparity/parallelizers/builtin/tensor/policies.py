@@ -101,6 +101,13 @@ _ATTENTION = (
         whole_if={"autocorrelation_factor": "it averages over its heads"},
     ),
     _attention(
+        "loftr",
+        _PROJ_QKV,
+        "o_proj",
+        classes="EfficientLoFTR*",
+        whole_if={"head_dim": "its rotary embedding spans all heads"},
+    ),
+    _attention(
         "moonshine", _PROJ_QKV, "o_proj", classes="Moonshine*", **_GROUPED | {"divide": "config.num_key_value_heads"}
     ),
     _attention(

@@ -62,7 +62,7 @@ class SplitBlock:
 
     def _own_argument(self, name: str, value: Any) -> Any:
         heads, axis = self._block.heads, self._policy.arguments.get(name)
-        if name == "position_embeddings" and type(value) is tuple:
+        if name == "position_embeddings" and type(value) in (tuple, list):
             # Rotary angles turn every head, and may be learned.
             return tree_map_only(torch.Tensor, self._ranks.fan_out, value)
         if not isinstance(value, torch.Tensor):

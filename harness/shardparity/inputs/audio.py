@@ -56,7 +56,7 @@ def forms(request: Request) -> list[Form]:
 
 def waveforms(request: Request) -> Arguments:
     strides = request.setting("conv_stride", default=[64], of="audio")
-    length = (FRAMES + request.extra_length) * int(np.prod(strides))
+    length = _frames(request) * int(np.prod(strides))
     mask = ragged_mask(request.rows, length)
     return {"input_values": _sound(request, length) * mask} | _masks(request, mask)
 
@@ -81,11 +81,16 @@ def _fixed_spectra(request: Request) -> Arguments:
 
 def _spectra(request: Request, name: str, frames: int | None = None, by_bin: bool = False) -> Arguments:
     frames = frames or request.setting("max_length" if name == "input_values" else "", of="audio")
-    frames = frames or 2 * (FRAMES + request.extra_length) + 1
+    frames = frames or 2 * _frames(request) + 1
     mask = ragged_mask(request.rows, frames)
     masks = _masks(request, mask) if name != "input_values" else {}
     spectra = _log_spectra(request, request.setting(*_BINS, default=80, of="audio"), frames) * mask[:, None]
     return {name: spectra if by_bin else spectra.mT.contiguous()} | masks
+
+
+def _frames(request: Request) -> int:
+    """Beside text, every batch's sound must take up as many placeholders."""
+    return FRAMES + (0 if request.takes("input_ids") else request.extra_length)
 
 
 def _masks(request: Request, mask: torch.Tensor) -> Arguments:

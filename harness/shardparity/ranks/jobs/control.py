@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -77,7 +78,8 @@ class Reference:
         trains, settings = case.check in TRAINING_CHECKS, self._settings
         control, exact = Control(stream=self._stream(microbatches) if trains else []), getattr(torch, case.exact)
         for replica in range(1 if trains or device else self._replicas):
-            observe = partial(self._observe, case.check, microbatches, control, replica, device=device)
+            subject_for = partial(self._subject, case.check, microbatches, control, replica, device=device)
+            observe = partial(self._observe, case.check, control, subject_for)
             control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact))
         for replica in range(len(control.baselines), self._replicas):
             control.baselines.append(control.baselines[0])
@@ -128,19 +130,10 @@ class Reference:
             for replica in range(1 if trains else self._replicas)
         ]
 
-    def _observe(
-        self,
-        check: str,
-        microbatches: int,
-        control: Control,
-        replica: int,
-        dtype: torch.dtype,
-        nudge_seed: int | None,
-        device: torch.device | None = None,
-    ) -> Observation:
-        subject = self._subject(check, microbatches, control, replica, dtype, nudge_seed, device)
+    def _observe(self, check: str, control: Control, subject_for: Callable[..., Subject], *run: Any) -> Observation:
+        subject = subject_for(*run)
         observation: Observation = load_check(check).observe(subject)
-        if nudge_seed is None and dtype == self._dtype:
+        if run == (self._dtype, None):
             control.impossible, subject.script["has run"] = subject.impossible, True
         return observation
 

@@ -212,7 +212,16 @@ _MLP = (
     _mlp("bloom", "dense_h_to_4h", "dense_4h_to_h", classes="Bloom*", whole_if=_BLOOM_SLICES),
     _mlp("convnext", "pwconv1", "pwconv2", gathered="dwconv"),
     Policy(
+        name="llama4-experts",
+        classes=("Llama4*",),
+        weights=("gate_up_proj", "down_proj"),
+        axes={"gate_up_proj": 2, "down_proj": 1},
+        fused={"gate_up_proj": 2},
+        summed=True,
+    ),
+    Policy(
         name="experts",
+        is_one_width=True,
         weights=("gate_up_proj", "down_proj"),
         axes={"gate_up_proj": 1, "down_proj": 2},
         fused={"gate_up_proj": 2},

@@ -90,8 +90,8 @@ def test_patches_go_with_their_rows():
     ("model", "words"),
     [
         ("Qwen2VLForConditionalGeneration", ["--fsdp", 2, "--checks", "forward"]),
-        # It draws random numbers in eval mode.
-        ("ViltForQuestionAnswering", ["--checks", "forward"]),
+        # Its layers draw random numbers in eval mode.
+        ("InformerModel", ["--checks", "forward"]),
         # It stacks its pictures and their prompts along the rows.
         ("SegGptModel", ["--checks", "forward"]),
         # It calls some heads in training alone.

@@ -18,7 +18,7 @@ LABEL_COUNT = 3
 def full_size_config(spec: ModelSpec, config_class: Any) -> Any:
     if spec.source is Source.SHRUNK:
         return read_config(spec)
-    return config_class(**copy.deepcopy(recipe_for(spec.model_type, spec.class_name, spec.recipes).start))
+    return config_class(**copy.deepcopy(recipe_for(config_class.model_type, spec.class_name, spec.recipes).start))
 
 
 def tiny_config(spec: ModelSpec, config_class: Any, growth: Growth | None = None, is_narrow: bool = False) -> Any:

@@ -26,7 +26,7 @@ class Shrinker:
         self._spec, self._source, self._growth, self._is_narrow = spec, source, growth, is_narrow
         # A user's config gains no feature, where a class's default one gains all that it can.
         self._is_faithful = spec.source is Source.SHRUNK
-        self._recipe = recipe_for(spec.model_type, spec.class_name, spec.recipes)
+        self._recipe = recipe_for(source.model_type, spec.class_name, spec.recipes)
         configs = list(configs_within(source))
         every = [_fields(config) for config in configs]
         recipes = [self._recipe, *(self._recipe_of(config) for config in configs[1:])]

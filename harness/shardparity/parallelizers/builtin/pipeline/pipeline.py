@@ -69,7 +69,7 @@ class Pipeline:
             warnings.warn(
                 "ran the batch as one micro-batch: the model draws random numbers", ParityWarning, stacklevel=2
             )
-        self._plan, self._functions = plan, survey.functions
+        self._plan, self._functions, self._draws = plan, survey.functions, survey.draws
         counts = allocate(survey.layer_count, plan.pp * plan.stages_a_rank, plan.layers_per_stage)
         spread = {id(slot.weight): layer for layer in slices_by_stage for slot in layer.axes}
         names = {name: spread[id(weight)] for name, weight in model.named_parameters() if id(weight) in spread}
@@ -93,7 +93,16 @@ class Pipeline:
         model, wire = self._model, self._wire
         self._spread.install(undo)
         self._sites = [
-            Site(stage, self._device, self._units, self._layout, self.placement.stand_ins, self._functions, self._cache)
+            Site(
+                stage,
+                self._device,
+                self._units,
+                self._layout,
+                self.placement.stand_ins,
+                self._functions,
+                self._cache,
+                self._draws,
+            )
             for stage in range(wire.stage, self._layout.stages, wire.stages)
         ]
         self._unsplit_forward = model.forward

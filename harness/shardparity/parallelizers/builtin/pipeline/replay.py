@@ -34,6 +34,7 @@ class Site:
     functions: set[Function]
     """The autograd functions that call units."""
     cache: StageCache
+    draws: bool
 
     @property
     def is_last(self) -> bool:
@@ -52,7 +53,7 @@ class Replay:
         self._flow = Dataflow()
         self._calls: Counter[str] = Counter()
         self._written: list[tuple[str, bytes, list[tuple[Absent, weakref.ref[Source]]]]] = []
-        self._reach = site.stage
+        self._reach, self._generators = site.stage, list(received.generators)
         self._tape: Tape | None = None
 
     def advance(self, forward: Callable[[], Any]) -> Tape:
@@ -95,6 +96,9 @@ class Replay:
             with self._flow.paused():
                 output = self._execute(unit, lambda: forward(*args, **kwargs), before)
         self._reseed()
+        if self._site.draws and self._received.seed is None:
+            with self._flow.paused():
+                self._follow_draws(position)
         return output
 
     def _repeat(self, unit: str, entry: Entry, before: Snapshot) -> Any:
@@ -138,9 +142,19 @@ class Replay:
             Entry(unit, description, [keep(absent, source()) for absent, source in slots])
             for unit, description, slots in self._written
         ]
-        return Tape(entries, self._received.seed).noting_gradients()
+        return Tape(entries, self._received.seed, generators=tuple(self._generators)).noting_gradients()
 
     def _reseed(self) -> None:
         """A replayed call draws nothing, so each stretch of glue starts from a seed of its own."""
         if self._received.seed is not None:
             torch.manual_seed(self._received.seed + self._calls.total())
+
+    def _follow_draws(self, position: int) -> None:
+        """A replayed call draws nothing, so the generators are put where the call left them."""
+        device = self._site.device
+        sources = [torch, *([] if device.type == "cpu" else [torch.get_device_module(device)])]
+        if position >= len(self._generators):
+            self._generators.append(tuple(source.get_rng_state().numpy().tobytes() for source in sources))
+            return
+        for source, state in zip(sources, self._generators[position], strict=True):
+            source.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -33,6 +33,8 @@ class Tape:
     """In training mode, the seed from which every stage draws the same dropout in the glue."""
     differentiable: tuple[bool, ...] = ()
     """For each of `tensors`, whether the stage that sent it wants its gradient."""
+    generators: tuple[tuple[bytes, ...], ...] = ()
+    """For a model that draws in eval mode, the state of torch's generators after each call."""
 
     @property
     def tensors(self) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from torch import nn
 
-from shardparity.parallelizers.builtin.tensor.policies import HEAD_COUNTS, INNER
+from shardparity.parallelizers.builtin.tensor.policies import ATTENTION_WHOLE_IF, HEAD_COUNTS, INNER, MLP_WHOLE_IF
 from shardparity.parallelizers.builtin.tensor.policy import Policy
 
 _ROLES = {
@@ -48,6 +48,9 @@ def _policy(module: nn.Module, styles: dict[str, str]) -> Policy | None:
     column, row = named("column"), named("row")
     if bool(column) != bool(row) or not (column or named("gathered") or named("scattered")):
         return None
+    if "o_proj" in row and not any("q" in name for name in column):
+        # The heads that it takes come from another module, which nothing says is split.
+        return None
     head_size = next((name for name in _HEAD_SIZES if column and isinstance(getattr(module, name, None), int)), None)
     return Policy(
         name="tp_plan",
@@ -56,6 +59,7 @@ def _policy(module: nn.Module, styles: dict[str, str]) -> Policy | None:
         gathered=named("gathered"),
         scattered=named("scattered"),
         head_size=head_size,
+        whole_if=ATTENTION_WHOLE_IF if head_size else MLP_WHOLE_IF,
         weights=("sinks?",) if head_size else (),
         key_value=tuple(name for name in column if head_size and name in ("k_proj", "v_proj")),
         divide=HEAD_COUNTS if head_size else (),

@@ -8,6 +8,12 @@ from shardparity.parallelizers.builtin.tensor.policy import Policy
 INNER = ("q_norm", "k_norm", "v_norm", "q_layernorm", "k_layernorm", "act", "act_fn", "activation", "activation_fn")
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_key_value_heads")
 
+ATTENTION_WHOLE_IF = {
+    "fsmn": "a convolution reads all its values",
+    "config.kv_sharing_modes": "it shares keys and values with layers that stay whole",
+}
+MLP_WHOLE_IF = {"activation_sparsity": "it keeps the largest of all its features"}
+
 _NORM = "it normalizes over all features"
 _BLOOM_SLICES = {"slow_but_exact": "the model slices its weights itself"}
 _QUANTIZED = "its quantization scales are taken over whole tensors"
@@ -76,7 +82,7 @@ _ATTENTION = (
         f"{_BERT_QKV} w2e_query? e2w_query? e2e_query?",
         drawing=_RANDOM_BLOCKS,
         common="bbox_pos_emb",
-        whole_if={"quant_mode": _QUANTIZED},
+        whole_if={"quant_mode": _QUANTIZED, "self.hash_code_len": "it returns its features as its attention weights"},
     ),
     _bert("lxmert-cross", _BERT_QKV, "att"),
     _bert("bigbird-pegasus", _BERT_QKV, row="output", drawing=_RANDOM_BLOCKS),
@@ -115,7 +121,7 @@ _ATTENTION = (
         _PROJ_QKV,
         "o_proj",
         weights="sinks?",
-        whole_if={"fsmn": "a convolution reads all its values"},
+        whole_if=ATTENTION_WHOLE_IF,
         **_GROUPED,
     ),
     _attention("ctrl", "Wq Wk Wv", "dense", heads="num_heads"),
@@ -133,6 +139,16 @@ _ATTENTION = (
         "gpt2", "c_attn", "c_proj", classes="*GPT2*", fused={"c_attn": 3}, heads="num_heads", divide="split_size"
     ),
     _attention("openai-gpt", "c_attn", "c_proj", fused={"c_attn": 3}, heads="n_head", divide="split_size"),
+    _attention(
+        "long-t5",
+        "q k v relative_attention_bias?",
+        "o",
+        classes=("LongT5Local*", "LongT5Transient*"),
+        heads="n_heads",
+        divide="inner_dim",
+        arguments={"position_bias": 2},
+        attention_axes=(2,),
+    ),
     _attention(
         "t5",
         "q k v relative_attention_bias?",
@@ -198,7 +214,7 @@ _MLP = (
     _mlp("lxmert-vision", "visn_inter.dense", "visn_output.dense"),
     _mlp("albert", "ffn", "ffn_output"),
     _mlp("bart", "fc1", "fc2", whole_if={"part_features": "experts read its features beside its second layer"}),
-    _mlp("llama", "gate_proj? up_proj", "down_proj"),
+    _mlp("llama", "gate_proj? up_proj", "down_proj", whole_if=MLP_WHOLE_IF),
     _mlp("gpt2", "c_fc", "c_proj"),
     _mlp("t5", "wi", "wo"),
     _mlp("t5-gated", "wi_0 wi_1", "wo"),

@@ -4,6 +4,7 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from shardparity import compat
 from shardparity.catalog import classes
 from shardparity.catalog.tiny import uses_a_recipe
 from shardparity.core.coverage import NO_EXPERTS
@@ -73,6 +74,7 @@ def totals(specs: list[ModelSpec], found: dict[str, Results]) -> list[str]:
 
 
 def main() -> None:
+    compat.quieten()
     runs = [Run.read(Path(name)) for name in sys.argv[1:]]
     found, specs, environment = read(runs), classes.leading_specs(), runs[-1].environment
     covered = [spec for spec in specs if cell(found[spec.class_name], "pp").startswith("FR")]

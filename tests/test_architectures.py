@@ -86,6 +86,7 @@ def test_patches_go_with_their_rows():
         torch.testing.assert_close(model(**batch.rolled(1).inputs).logits, whole.roll(1, 0), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "words"),
     [
@@ -139,6 +140,7 @@ def test_list_gives_splits_or_a_reason(shardparity):
     assert dinat["reason"].endswith("needs an optional package: natten")
 
 
+@pytest.mark.slow
 def test_list_takes_filters(shardparity):
     def listed(*words):
         return [each["model_type"] for each in json.loads(shardparity("list", "--json", *words).out)]

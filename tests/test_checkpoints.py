@@ -6,7 +6,7 @@ import transformers
 
 from shardparity import UsageError
 from shardparity.catalog.build import build
-from shardparity.catalog.checkpoints import checkpoint_spec
+from shardparity.catalog.resolve import checkpoint_reading
 from shardparity.core.files import read_fixture
 from shardparity.core.samples import Samples
 from shardparity.inputs.image import draw_images
@@ -23,7 +23,7 @@ def bert(save_tiny):
 
 
 def batch_of(checkpoint, **samples):
-    spec = checkpoint_spec(str(checkpoint), None)
+    spec = checkpoint_reading(str(checkpoint), None).specs[0]
     return make_batch(build(spec).model, spec, samples=Samples.parse(samples, "samples"))
 
 
@@ -96,6 +96,6 @@ def test_training_takes_its_dataset_in_order(shardparity, bert, folder):
     (folder / "shardparity.toml").write_text('[training]\nbatch_size = 2\ndataset = { text = "own.txt" }\n')
     result = shardparity("check", bert, "--checks", "training").result
     assert (result["outcome"], result["variant"]) == ("pass", "batch_size=2,dataset")
-    spec, samples = checkpoint_spec(str(bert), None), Samples.parse({"text": "own.txt"}, "samples")
+    spec, samples = checkpoint_reading(str(bert), None).specs[0], Samples.parse({"text": "own.txt"}, "samples")
     batches = (make_batch(build(spec).model, spec, samples=samples, rows=2, number=number) for number in range(2))
     assert [batch.inputs["attention_mask"].sum(1).tolist() for batch in batches] == [[3, 4], [5, 6]]

@@ -10,11 +10,13 @@ def test_each_layout_of_experts_is_split(shardparity, model):
     assert max(result["evidence"]["rank_bytes"]) < 0.85 * result["evidence"]["whole_bytes"]
 
 
+@pytest.mark.slow
 def test_split_experts_are_put_back_and_saved(shardparity):
     finished = shardparity("check", "MixtralForCausalLM", "--ep", 2, "--checks", "roundtrip,checkpoint")
     assert finished.outcomes == ["pass", "pass"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", ["--tp", "--fsdp"])
 def test_experts_are_split_beside_another_axis(shardparity, axis):
     assert shardparity("check", "MixtralForCausalLM", "--ep", 2, axis, 2, "--checks", "gradients").outcomes == ["pass"]

@@ -21,7 +21,7 @@ from shardparity.inputs.make import make_batch
 CPU = torch.device("cpu")
 
 
-def tiny(class_name, growth=1, attention="eager", **changes):
+def tiny(class_name, growth=None, attention="eager", **changes):
     model_class = load_class(class_name)
     config = tiny_config(find_class(class_name), model_class.config_class, growth)
     for name, value in changes.items():

@@ -60,7 +60,7 @@ class ExpertSplit:
 
 def _bank(path: str, module: nn.Module) -> Bank | None:
     count = next((value for name in _COUNTS if type(value := getattr(module, name, None)) is int), 0)
-    is_named = type(module).__name__.endswith("Experts") and "Shared" not in type(module).__name__
+    is_named = type(module).__name__.endswith("Experts") and not path.endswith("shared_experts")
     if not (is_named and count > 1) or isinstance(module, nn.ModuleDict | nn.ModuleList):
         return None
     slots = [Slot.at(module, name) for name, _ in module.named_parameters()]

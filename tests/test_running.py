@@ -37,7 +37,7 @@ def suites(python, project_root):
 
 def test_the_run_file(shardparity):
     run = shardparity("check", "vit", "--checks", "forward", "--microbatches", 3, "--seed", 7)
-    assert "vit is a model type: 2 classes" in run.out
+    assert "vit is a model type: 3 classes" in run.out
     assert (run.document["schema"], run.document["complete"]) == (1, True)
     assert {"torch", "transformers", "device"} <= run.document["environment"].keys()
     first = run.results[0]
@@ -49,7 +49,7 @@ def test_the_run_file(shardparity):
 def test_pytest_under_xdist_is_the_same_run_and_writes_junit(suites, shardparity, folder):
     done = suites("-n", 2, "--parity-models", "convnext", "--parity-out", "p.json", "--junitxml", "junit.xml")
     assert done.returncode == 0, done.stdout
-    assert "4 pass, 0 skipped" in done.stdout
+    assert "6 pass, 0 skipped" in done.stdout
 
     def essence(results):
         return sorted((each["id"], each["outcome"], each["ratio"] or 0) for each in results)

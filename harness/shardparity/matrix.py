@@ -84,8 +84,7 @@ class Matrix:
         if specs and not names_a_plan:
             cases += [case for plan in FULL_PLANS for case in self._cases(specs, plan, names)]
             cases += self._cases(self._ask(".catalog.tiny:with_experts", specs), Plan(ep=2), names)
-        # Plans that give the unsplit model the same rows share its runs, if they follow one another.
-        return sorted(cases, key=lambda case: (case.spec.class_name, case.plan.replicas, names.index(case.check)))
+        return cases
 
     def _read(self, model: str, class_name: str | None = None) -> Reading:
         """The user's own names win."""
@@ -208,6 +207,14 @@ def representatives(specs: Sequence[ModelSpec], count: int, heads_first: bool = 
 
 
 def _selection(cases: list[Case], readings: list[str]) -> Selection:
-    """Without repeats, and with cases of one size together, so that their ranks stay warm."""
-    unique = {case.id: case for case in cases}
-    return Selection(sorted(unique.values(), key=lambda case: case.plan.world_size), readings)
+    """Without repeats. Cases of one size come together, so that their ranks stay warm, and among them those that
+    give one unsplit model the same rows, so that they share its runs.
+    """
+    unique = {case.id: case for case in cases}.values()
+    models = {spec: at for at, spec in enumerate(dict.fromkeys(case.spec for case in unique))}
+    names = list(dict.fromkeys(case.check for case in unique))
+
+    def place(case: Case) -> tuple[int, ...]:
+        return case.plan.world_size, models[case.spec], case.plan.replicas, names.index(case.check)
+
+    return Selection(sorted(unique, key=place), readings)

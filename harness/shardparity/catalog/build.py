@@ -1,5 +1,6 @@
 """Builds the model that a spec describes: the same one in every process."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,6 @@ from shardparity.core.seeds import derive_seed
 from shardparity.core.spec import ModelSpec, Source
 
 MAX_TINY_PARAMETERS = 50_000_000
-_sizes: dict[tuple[ModelSpec, Growth | None], int] = {}
 
 
 @dataclass
@@ -83,20 +83,27 @@ def full_size_skeleton(spec: ModelSpec) -> nn.Module:
 
 
 def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: Growth | None, is_narrow: bool) -> nn.Module:
-    model_class, key = class_of(spec), (spec, growth)
-
-    def construct() -> nn.Module:
-        return _construct(model_class, tiny_config(spec, model_class.config_class, growth, is_narrow), attention)
-
-    if key not in _sizes:
-        # Some constructors draw even there, which must not reach the model that follows.
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            _sizes[key] = sum(weight.numel() for weight in construct().parameters())
-    if _sizes[key] > MAX_TINY_PARAMETERS:
-        raise UnavailableError(f"the shrunk config of {spec.class_name} still has {_sizes[key]:,} parameters")
-    model = construct()
+    model_class = class_of(spec)
+    config = tiny_config(spec, model_class.config_class, growth, is_narrow)
+    with _refusing_many_parameters(spec):
+        model = _construct(model_class, config, attention)
     enliven(model, seed)
     return model
+
+
+def _refusing_many_parameters(spec: ModelSpec) -> contextlib.AbstractContextManager[Any]:
+    """A layer registers its weights before it fills them, and so before they take any memory."""
+    sizes: dict[int, int] = {}
+    total = 0
+
+    def count(_: nn.Module, __: str, weight: nn.Parameter) -> None:
+        nonlocal total
+        total += weight.numel() - sizes.get(id(weight), 0)
+        sizes[id(weight)] = weight.numel()
+        if total > MAX_TINY_PARAMETERS:
+            raise UnavailableError(f"the shrunk config of {spec.class_name} still has {total:,} parameters or more")
+
+    return nn.modules.module.register_module_parameter_registration_hook(count)
 
 
 def _construct(model_class: Any, config: Any, attention: str) -> nn.Module:

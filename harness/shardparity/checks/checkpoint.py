@@ -1,7 +1,6 @@
 """What is saved while split loads unsplit and under another plan, and resumes as if never interrupted."""
 
 import contextlib
-import copy
 import tempfile
 import warnings
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from shardparity.catalog.copying import copy_of
 from shardparity.checks.learner import Learner
 from shardparity.checks.merged_form import lost_by_from_pretrained
 from shardparity.checks.preparation import prepare
@@ -30,7 +30,7 @@ def observe(subject: Subject) -> Observation:
     if "save_pretrained" in subject.methods and isinstance(blank, PreTrainedModel):
         seen.values["lost by the parallelizer's save_pretrained"] = _lost_by_own_save(subject, blank)
         subject.keep(seen)
-    first, saved_at = Learner(subject, copy.deepcopy(blank), mixed=True), training.steps - 1
+    first, saved_at = Learner(subject, copy_of(blank), mixed=True), training.steps - 1
     later = range(saved_at, training.steps)
     if subject.is_reference:
         return _uninterrupted(subject, first, saved_at, later, seen)
@@ -66,7 +66,7 @@ def observe(subject: Subject) -> Observation:
         if name == "under another plan" and plan is None:
             seen.elsewhere.add(f"changed by loading {name}")
             continue
-        learner = Learner(subject, copy.deepcopy(blank), mixed=True, plan=plan)
+        learner = Learner(subject, copy_of(blank), mixed=True, plan=plan)
         learner.trainer.load(run)
         loaded = _digests(learner)
         changed = [key for key in saved.keys() | loaded.keys() if saved.get(key) != loaded.get(key)]
@@ -77,7 +77,7 @@ def observe(subject: Subject) -> Observation:
 
 def _lost_by_own_save(subject: Subject, blank: nn.Module) -> str:
     """The weights are changed first, so that what was loaded cannot be saved in their place."""
-    learner = Learner(subject, copy.deepcopy(blank), mixed=True)
+    learner = Learner(subject, copy_of(blank), mixed=True)
     with torch.no_grad():
         for weight in learner.weights.held.values():
             weight.mul_(2)

@@ -15,8 +15,9 @@ _MOST_SHAPES = 64
 @contextlib.contextmanager
 def static_shapes() -> Iterator[None]:
     """torch 2.13 cannot trace a DTensor's backward pass for a dynamic length, and it is the check that varies it."""
+    compiled_before = utils.counters["stats"]["unique_graphs"]
     with config.patch(automatic_dynamic_shapes=False, recompile_limit=_MOST_SHAPES):
         yield
-    if utils.counters["stats"]["unique_graphs"]:
+    if utils.counters["stats"]["unique_graphs"] > compiled_before:
         note = "in training, torch.compile compiled each length anew unless it was given dynamic=True"
         warnings.warn(note, ParityWarning, stacklevel=1)

@@ -1,10 +1,9 @@
 """Readies the unsplit model for a check that trains it."""
 
-import copy
-
 import torch
 from torch import nn
 
+from shardparity.catalog.copying import copy_of
 from shardparity.catalog.steadying import for_training
 from shardparity.catalog.units import find_units
 from shardparity.checks.plain_trainer import PlainTrainer
@@ -33,7 +32,7 @@ def frozen_layer(model: nn.Module) -> nn.Module | None:
 
 def _examine(subject: Subject, model: nn.Module) -> None:
     """The reference is always given the twin's micro-batches. Where that changes nothing, it stands for the whole."""
-    trainer = PlainTrainer(copy.deepcopy(model), subject.settings.training, None, objective)
+    trainer = PlainTrainer(copy_of(model), subject.settings.training, None, objective)
 
     def loss(parts: int, seed: int) -> float:
         batch: Batch = subject.fresh_batch()

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -58,6 +57,9 @@ class Subject:
     """The optional steps that the unsplit model cannot take, and why."""
     script: dict[str, Any] = field(default_factory=dict)
     """The choices that the plain reference run made, and every other run follows."""
+    may_draw: bool = True
+    """Watching for random numbers is slow, so it stops where the plain reference run has drawn none."""
+    has_drawn: bool = False
     notes: list[str] = field(default_factory=list)
     folder: Path = Path()
     """For a twin, an empty folder that all ranks share."""
@@ -144,9 +146,7 @@ class Subject:
     def running(self, training: bool = False) -> Iterator[None]:
         torch.manual_seed(self._seed())
         self.onlooker.before_running()
-        # Watching for draws is slow, and the plain run has shown whether there are any.
-        may_draw = "draws" in self.script or (self.is_reference and "has run" not in self.script)
-        with self.arithmetic(), comparable(self.dtype, partial(self.script.update, draws=True) if may_draw else None):
+        with self.arithmetic(), comparable(self.dtype, self._note_a_draw if self.may_draw else None):
             yield
 
     @contextlib.contextmanager
@@ -167,6 +167,9 @@ class Subject:
             except Exception as error:
                 self.impossible[step] = one_line(error, 120)
         return None
+
+    def _note_a_draw(self) -> None:
+        self.has_drawn = True
 
     def _seed(self) -> int:
         return derive_seed(self.settings.seed, "call")

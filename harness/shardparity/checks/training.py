@@ -1,10 +1,9 @@
 """Several optimizer steps take the split model where they take the unsplit one."""
 
-import copy
-
 import torch
 from torch import nn
 
+from shardparity.catalog.copying import copy_of
 from shardparity.checks.learner import Learner, numbers
 from shardparity.checks.preparation import prepare
 from shardparity.checks.recomputation import observe_recomputation
@@ -15,7 +14,7 @@ from shardparity.compare.observation import Measured, Observation
 def observe(subject: Subject) -> Observation:
     training, seen = subject.settings.training, Observation(main="loss")
     if training.recompute:
-        observe_recomputation(subject, copy.deepcopy(subject.model), seen)
+        observe_recomputation(subject, copy_of(subject.model), seen)
     model = prepare(subject)
     # Each replica keeps batch statistics of its own, which the one unsplit model cannot.
     keeps_statistics = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())

@@ -37,7 +37,8 @@ def runs_of(dtype: torch.dtype, exact: torch.dtype) -> list[tuple[torch.dtype, i
 def take_baseline(
     observe: Observe, dtype: torch.dtype, atol: float | None, rtol: float | None, exact: torch.dtype = torch.float64
 ) -> Baseline:
-    plain = observe(dtype, None)
+    first, *others = runs_of(dtype, exact)
+    plain = observe(*first)
     measured = {name: value for name, value in plain.values.items() if isinstance(value, Measured)}
     if not measured:
         return Baseline(plain, {})
@@ -45,7 +46,7 @@ def take_baseline(
         tolerances = (DEFAULT_ATOL if atol is None else atol, DEFAULT_RTOL if rtol is None else rtol)
         return Baseline(plain, {name: AllClose(name, value, *tolerances) for name, value in measured.items()})
 
-    runs = [observe(*run) for run in runs_of(dtype, exact)[1:]]
+    runs = [observe(*run) for run in others]
     standards: dict[str, Calibrated] = {}
     for name, value in measured.items():
         target, *nudged = (_counterpart(run, name, value) for run in runs)

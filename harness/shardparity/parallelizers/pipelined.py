@@ -1,13 +1,13 @@
 """The mixin that turns a pretrained class into a pipelined one."""
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self, cast
 
 from torch import nn
 
 from shardparity import compat
+from shardparity.catalog.copying import copy_of
 from shardparity.core.errors import PlanError, UsageError
 from shardparity.core.plan import Plan
 from shardparity.core.training import Training
@@ -46,7 +46,7 @@ class PipelinedModel:
                 f"{cls.__name__} needs a {cls._plain_class().__name__}, not a {type(model).__name__}; "
                 "get the right class from pipelined_class(type(model))"
             )
-        return cls._adopt(copy.deepcopy(model), Plan.parse(plan, "plan"))
+        return cls._adopt(copy_of(model), Plan.parse(plan, "plan"))
 
     @classmethod
     def from_pretrained_transformers(cls, name: str, plan: Plan | Mapping[str, Any], **kwargs: Any) -> Self:

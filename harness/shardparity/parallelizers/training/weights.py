@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from shardparity.compare.observation import to_host
+from shardparity.parallelizers.training.gathering import all_to_host
 
 Item = TypeVar("Item")
 _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -76,17 +76,10 @@ class Weights:
 
     def whole(self, values: Mapping[str, Any], only: Collection[str] | None = None) -> dict[str, torch.Tensor | None]:
         """Tensors that are laid out like the weights, whole and on the CPU. Of copies, each rank keeps its own."""
-        gathered: dict[str, torch.Tensor | None] = {}
-        for name, weight in self.held.items():
-            if only is not None and name not in only:
-                continue
-            value = values.get(name)
-            # Every rank takes part, so that a tensor which one of them lacks is a finding and not a hang.
-            whole = to_host(
-                torch.zeros_like(weight) if value is None else value.to_dense() if value.is_sparse else value
-            )
-            if name in values:
-                gathered[name] = None if value is None else whole
+        given = {name: values.get(name) for name in self.held if only is None or name in only}
+        # Every rank takes part, so that a tensor which one of them lacks is a finding and not a hang.
+        whole = all_to_host({name: _dense(value, self.held[name]) for name, value in given.items()})
+        gathered = {name: None if value is None else whole[name] for name, value in given.items() if name in values}
         return self._with_others_pieces(gathered) if self._has_pieces else gathered
 
     def own_part(self, name: str, whole: torch.Tensor) -> torch.Tensor:
@@ -117,6 +110,10 @@ class Weights:
             # After a forward pass alone, FSDP2 may have left a weight's gathered copy in its place.
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+
+def _dense(value: torch.Tensor | None, weight: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(weight) if value is None else value.to_dense() if value.is_sparse else value
 
 
 def _without_padding(piece: torch.Tensor, place: Place) -> torch.Tensor:

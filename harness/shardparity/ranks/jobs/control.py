@@ -1,7 +1,6 @@
 """The unsplit model of a case, its inputs, and its baselines."""
 
 import contextlib
-import copy
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from shardparity.catalog.copying import copy_of
 from shardparity.catalog.steadying import for_training
 from shardparity.checks import load_check
 from shardparity.checks.reloading import changed_by_loading
@@ -45,6 +45,8 @@ class Control:
     """One for each replica. They are all the same where the replicas train together."""
     stream: list[Batch] = field(default_factory=list)
     scripts: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    draws: dict[int, bool] = field(default_factory=dict)
+    """By replica, whether the plain run drew random numbers."""
     impossible: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     against_cpu: Verdict | None = None
@@ -83,7 +85,7 @@ class Reference:
             control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact))
         for replica in range(len(control.baselines), self._replicas):
             control.baselines.append(control.baselines[0])
-            control.scripts[replica] = control.scripts[0]
+            control.scripts[replica], control.draws[replica] = control.scripts[0], control.draws[0]
         return control
 
     def _beside_the_cpu(self, case: Case, microbatches: int) -> Control:
@@ -112,7 +114,7 @@ class Reference:
 
     @cached_property
     def gradients(self) -> Gradients:
-        model = for_training(copy.deepcopy(self.model)).to(self.device)
+        model = for_training(copy_of(self.model)).to(self.device)
         with contextlib.suppress(Exception):
             total = something_to_differentiate(model(**self.batch.to(self.device, self._dtype).labelled))
             if total is not None:
@@ -134,7 +136,7 @@ class Reference:
         subject = subject_for(*run)
         observation: Observation = load_check(check).observe(subject)
         if run == (self._dtype, None):
-            control.impossible, subject.script["has run"] = subject.impossible, True
+            control.impossible, control.draws[subject.replica] = subject.impossible, subject.has_drawn
         return observation
 
     def _subject(
@@ -148,7 +150,7 @@ class Reference:
         device: torch.device | None = None,
     ) -> Subject:
         place = device or (supporting(dtype, self.device) if dtype == torch.float64 else self.device)
-        model = cast(copy.deepcopy(self.model), dtype).to(place)
+        model = cast(copy_of(self.model), dtype).to(place)
         if nudge_seed is not None:
             nudge(model, self._settings.seed + nudge_seed)
         return Subject(
@@ -164,6 +166,7 @@ class Reference:
             microbatches_a_pass=microbatches,
             impossible=dict(control.impossible),
             script=control.scripts[replica],
+            may_draw=control.draws.get(replica, True),
             notes=control.notes,
             methods=self._methods,
             arithmetic=contextlib.nullcontext if device else arithmetic_of(self._settings),

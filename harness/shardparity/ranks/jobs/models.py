@@ -2,18 +2,21 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from shardparity.catalog.build import Built, build
-from shardparity.catalog.shrinking.growth import growth_for
+from shardparity.catalog.copying import copy_of
+from shardparity.catalog.shrinking.growth import Growth, growth_for
 from shardparity.catalog.steadying import use_every_expert
 from shardparity.compare.precision import cast
 from shardparity.core.case import Case
 from shardparity.core.errors import UsageError
 from shardparity.core.importing import load_attribute
 from shardparity.core.settings import Settings
+from shardparity.core.spec import ModelSpec
 
 
 def dtype_of(settings: Settings) -> torch.dtype:
@@ -24,13 +27,23 @@ def dtype_of(settings: Settings) -> torch.dtype:
 def build_for(case: Case) -> Built:
     """Rounded to the tested dtype, so that the float64 run starts from the very same numbers."""
     settings = case.settings
-    built = build(
-        case.spec, settings.seed, settings.attention, growth_for(case.plan, case.spec), settings.dtype != "float32"
-    )
-    cast(built.model, dtype_of(settings))
-    if settings.dtype != "float32" and use_every_expert(built.model):
+    key = (case.spec, settings.seed, settings.attention, growth_for(case.plan, case.spec), dtype_of(settings))
+    if not case.spec.is_tiny:
+        return _build(*key)
+    kept = _kept(*key)
+    return Built(copy_of(kept.model), kept.own_inputs, list(kept.notes))
+
+
+def _build(spec: ModelSpec, seed: int, attention: str | None, growth: Growth, dtype: torch.dtype) -> Built:
+    built = build(spec, seed, attention, growth, dtype != torch.float32)
+    cast(built.model, dtype)
+    if dtype != torch.float32 and use_every_expert(built.model):
         built.notes.append("every token went to every expert, since rounding would flip the routing in this dtype")
     return built
+
+
+# Consecutive cases mostly share a model, and a tiny one is quicker to copy than to build.
+_kept = lru_cache(maxsize=2)(_build)
 
 
 def arithmetic_of(settings: Settings) -> Callable[[], contextlib.AbstractContextManager[Any]]:

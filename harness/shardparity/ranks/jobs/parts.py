@@ -7,6 +7,7 @@ import pickle
 from pathlib import Path
 
 from shardparity.checks.subject import Onlooker
+from shardparity.compare.messages import dumps
 from shardparity.compare.observation import Observation
 
 
@@ -19,7 +20,7 @@ class PartKeeper(Onlooker):
         self._count = len(seen.values)
         # A full disk costs only this fallback.
         with contextlib.suppress(OSError), self._file.open("ab") as file:
-            pickle.dump(dataclasses.replace(seen, values=new), file)
+            file.write(dumps(dataclasses.replace(seen, values=new)))
 
 
 def kept_parts(folder: str, references: list[Observation]) -> list[Observation]:

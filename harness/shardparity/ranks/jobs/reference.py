@@ -12,6 +12,7 @@ from shardparity.compare.baseline import Baseline
 from shardparity.compare.evidence import holding_of, weigh
 from shardparity.compare.heads import pool_heads
 from shardparity.compare.mesh import replica_of
+from shardparity.compare.messages import dumps
 from shardparity.compare.observation import Observation
 from shardparity.compare.patches import doubt_patches
 from shardparity.compare.replicas import doubt_replicas
@@ -56,7 +57,9 @@ def control(case: Case) -> bytes:
         raise UnavailableError(f"the unsplit model raised {one_line(error)}") from error
     if case.plan.dp > 1 and not reference.gradients:
         raise UnavailableError("the unsplit model gives no gradients, and they are the evidence for dp")
-    return pickle.dumps(Briefing(reference.batch, done.stream, done.impossible, dict(done.scripts), reference.settled))
+    return dumps(
+        Briefing(reference.batch, done.stream, done.impossible, dict(done.scripts), done.draws, reference.settled)
+    )
 
 
 def verdict(case: Case, answers: list[bytes]) -> Verdict:

@@ -1,6 +1,5 @@
 """What each rank does."""
 
-import copy
 import gc
 import os
 import pickle
@@ -14,10 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardparity.catalog.copying import copy_of
 from shardparity.checks import load_check
 from shardparity.checks.twin import Twin
 from shardparity.compare.evidence import Holding
 from shardparity.compare.mesh import replica_of
+from shardparity.compare.messages import dumps
 from shardparity.compare.observation import Observation
 from shardparity.compare.replicas import Gradients
 from shardparity.compare.slices import Read
@@ -42,6 +43,7 @@ class Briefing:
     stream: list[Batch]
     impossible: dict[str, str]
     scripts: dict[int, dict[str, Any]]
+    draws: dict[int, bool]
     settled: dict[str, torch.Tensor]
     """Weights that are to replace those of the model as it is built."""
 
@@ -93,13 +95,14 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         microbatches_a_pass=case.plan.microbatches_a_pass,
         impossible=told.impossible,
         script=told.scripts.get(replica, {}),
+        may_draw=told.draws[replica],
         folder=_scratch_folder(),
         methods=case.methods,
         arithmetic=arithmetic_of(settings),
         parallelizer=parallelizer,
         context=context,
     )
-    _prepared[:] = [(twin, copy.deepcopy(model) if case.plan.dp > 1 else None)]
+    _prepared[:] = [(twin, copy_of(model) if case.plan.dp > 1 else None)]
 
 
 def _scratch_folder() -> Path:
@@ -116,7 +119,7 @@ def take_prepared() -> Twin:
 
 
 def examine(case: Case, parts: int | None) -> bytes:
-    return pickle.dumps(examination.examine(case.check, take_prepared(), parts))
+    return dumps(examination.examine(case.check, take_prepared(), parts))
 
 
 def observe(case: Case, parts_folder: str) -> bytes:
@@ -130,7 +133,7 @@ def observe(case: Case, parts_folder: str) -> bytes:
     notes = [str(warning.message) for warning in caught if issubclass(warning.category, ParityWarning)]
     if shares := twin.device.type != "cpu" and dist.get_backend() == "gloo":
         notes.append("there are fewer devices than ranks, so ranks shared them, over gloo")
-    report = pickle.dumps(Report(observation, twin.holdings, twin.watch.reads, gradients, notes, cost, shares))
+    report = dumps(Report(observation, twin.holdings, twin.watch.reads, gradients, notes, cost, shares))
     del twin, spare
     # A split model is full of cycles, and the next case needs its memory.
     gc.collect()

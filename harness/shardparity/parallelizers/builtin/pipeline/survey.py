@@ -4,11 +4,11 @@ It runs on a copy whose weights are one number each, so it needs memory for one 
 """
 
 import contextlib
-import copy
 import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from shardparity.catalog.copying import copy_of
 from shardparity.catalog.steadying import for_training
 from shardparity.catalog.units import find_units
 from shardparity.core.errors import PlanError, one_line
@@ -60,7 +61,7 @@ def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:
         survey = _dry_run(hollow, inputs)
     except Exception:
         # Equal weights can lead a model where real ones never do, such as to a box outside the page.
-        hollow = copy.deepcopy(model, {id(each): each for each in model.parameters()}).eval()
+        hollow = copy_of(model, {id(each): each for each in model.parameters()}).eval()
         survey = _dry_run(hollow, inputs)
     if find_units(hollow).modules.keys() - {call.unit for call in survey.calls}:
         # A model that cannot train on these inputs can still be split for inference.
@@ -112,7 +113,7 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
         value = torch.full((), _HARMLESS_WEIGHT, dtype=weight.dtype, device=weight.device)
         return nn.Parameter(value.expand(weight.shape), weight.requires_grad)
 
-    return copy.deepcopy(model, {id(weight): hollow(weight) for weight in model.parameters()})
+    return copy_of(model, {id(weight): hollow(weight) for weight in model.parameters()})
 
 
 class _WeightReads(TorchDispatchMode):
@@ -130,6 +131,15 @@ class _WeightReads(TorchDispatchMode):
             # Some kernels refuse a tensor without strides, so it is filled in for this one operation.
             return tensor if func.is_view else tensor.clone(memory_format=torch.contiguous_format)
 
-        self.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags and not _MAY_NOT_DRAW.search(str(func))
-        filled_args, filled_kwargs = tree_map_only(torch.Tensor, read, (args, kwargs or {}))
-        return func(*filled_args, **filled_kwargs)
+        def fill(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(fill, value))
+            return read(value) if isinstance(value, torch.Tensor) else value
+
+        self.has_drawn |= _draws(func)
+        return func(*map(fill, args), **{name: fill(value) for name, value in (kwargs or {}).items()})
+
+
+@cache
+def _draws(operation: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operation.tags and not _MAY_NOT_DRAW.search(str(operation))

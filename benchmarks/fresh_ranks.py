@@ -1,0 +1,56 @@
+"""`forward` on the core classes at pp 2 and tp 2, against fresh ranks a case: python benchmarks/fresh_ranks.py"""
+
+import tempfile
+import time
+from collections import Counter
+
+from shardparity.core.case import Case
+from shardparity.core.plan import Plan
+from shardparity.core.settings import Settings
+from shardparity.session import Session
+
+PLANS = (Plan(pp=2), Plan(tp=2))
+# Odd, so that the sample has both plans. All the cases would take more than an hour.
+EVERY = 75
+
+
+def usual_test(rank: int, case: Case, folder: str) -> None:
+    """One call and `allclose`, which is less than the suite checks."""
+    import torch
+
+    from shardparity import compat, pipelined_class
+    from shardparity.catalog.build import build
+    from shardparity.inputs.make import example_inputs
+
+    compat.quieten()
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    model = build(case.spec).model
+    inputs, twin = example_inputs(model, rows=4), pipelined_class(type(model)).from_transformers(model, case.plan)
+    with torch.no_grad():
+        torch.allclose(model(**inputs)[0], twin.parallelize()(**inputs)[0], atol=1e-5)
+    torch.distributed.destroy_process_group()
+
+
+def main() -> None:
+    began = time.monotonic()
+    with Session(Settings(profile="full", checks=("forward",))) as session:
+        core = {spec for family in session.families((), core_only=True) for spec in family}
+        cases = [case for case in session.select().cases if case.spec in core and case.plan in PLANS]
+        outcomes = Counter(str(session.run(case).outcome) for case in cases)
+    ours = len(cases) / (time.monotonic() - began) * 60
+
+    from torch.multiprocessing import spawn
+
+    began, sample = time.monotonic(), cases[::EVERY]
+    for case in sample:
+        with tempfile.TemporaryDirectory() as folder:
+            spawn(usual_test, (case, folder), nprocs=2)
+    fresh = len(sample) / (time.monotonic() - began) * 60
+    print(f"the suite, with its start: {ours:.1f} cases a minute, {dict(outcomes)}")
+    print(f"fresh ranks: {fresh:.1f} cases a minute, over {len(sample)} of them")
+    print(f"ratio: {ours / fresh:.1f}")
+
+
+if __name__ == "__main__":
+    main()

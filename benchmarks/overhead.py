@@ -1,0 +1,67 @@
+"""The suite's CPU time for all checks, against its model computations alone: python benchmarks/overhead.py [EVERY]
+
+One class of each core family, or of every EVERY-th, takes pp 2, tp 2 and fsdp 2 in turn.
+"""
+
+import sys
+import time
+from collections import Counter
+from itertools import cycle
+
+import psutil
+import torch
+
+from shardparity import compat
+from shardparity.checks import load_check
+from shardparity.compare.baseline import runs_of
+from shardparity.core.case import TRAINING_CHECKS, Case
+from shardparity.core.settings import Settings
+from shardparity.matrix import QUICK_PLANS, representatives
+from shardparity.ranks.jobs.control import Control, Reference
+from shardparity.session import Session
+
+
+def cpu_seconds() -> float:
+    """Of this process and of all that it started, living or not."""
+    own = psutil.Process()
+    return sum(sum(process.cpu_times()[:4]) for process in (own, *own.children(recursive=True)))
+
+
+def alone(case: Case, reference: Reference) -> float:
+    """The check on the unsplit model: the four runs that give its noise, and one more for the twin's."""
+    trains, seconds = case.check in TRAINING_CHECKS, 0.0
+    count = case.plan.microbatches_a_pass if trains else 1
+    control = Control(stream=reference._stream(count) if trains else [])
+    for replica in range(1 if trains else case.plan.replicas):
+        for run in (*runs_of(torch.float32, torch.float64), (torch.float32, None)):
+            subject = reference._subject(case.check, count, control, replica, *run)
+            began = time.process_time()
+            load_check(case.check).observe(subject)
+            seconds += time.process_time() - began
+            control.impossible, control.draws[replica] = subject.impossible, subject.has_drawn
+    return seconds
+
+
+def main(every: int = 1) -> None:
+    compat.quieten()
+    torch.set_num_threads(1)
+    suite, bare, outcomes = Counter[str](), Counter[str](), Counter[str]()
+    with Session(Settings(profile="full")) as session:
+        core = [spec for family in session.families((), core_only=True) for spec in family]
+        cases = session.select().cases
+        for spec, plan in zip(representatives(core, 1)[::every], cycle(QUICK_PLANS), strict=False):
+            own = [case for case in cases if (case.spec, case.plan) == (spec, plan)]
+            reference = Reference(own[0])
+            for case in own:
+                before = cpu_seconds()
+                outcomes[str(session.run(case).outcome)] += 1
+                spent = Counter(dict.fromkeys((case.check, str(plan), "all"), cpu_seconds() - before))
+                suite += spent
+                bare += Counter(dict.fromkeys(spent, alone(case, reference)))
+    for name in sorted(suite, key=lambda name: (name == "all", name[-1].isdigit())):
+        print(f"{name:10} {suite[name]:6.1f} s against {bare[name]:6.1f} s: {suite[name] / bare[name]:.2f}")
+    print(dict(outcomes))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

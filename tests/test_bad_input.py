@@ -60,6 +60,7 @@ def assert_refused(run, *words):
         ("check own_models:mlp --attention eager", ["--attention"]),
         ("check own_models:no_inputs", ["(model, inputs)"]),
         ("check", ["MODEL"]),
+        ("check BertModel --fsdp 1000000", ["1000000 ranks", "memory"]),
         ("run --profile fast", ["quick"]),
         ("run --models bert,brt", ["'brt'"]),
         ("run --profile pretrained --models openai/whisper-tin", ["'openai/whisper-tiny'"]),

@@ -1,14 +1,11 @@
-"""The run file, pytest, torchrun and signals, each through a process of its own."""
+"""The run file, pytest and torchrun, each through a process of its own."""
 
 import json
 import os
-import signal
 import subprocess
 import sys
-import time
 from xml.etree import ElementTree
 
-import psutil
 import pytest
 
 FIELDS = {"id", "model", "model_type", "parallelizer", "plan", "check", "dtype"}
@@ -111,17 +108,12 @@ def test_a_script_under_torchrun(python, folder):
     assert sorted(path.name for path in folder.glob("rank*")) == ["rank0", "rank1"]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_keeps_its_results_and_leaves_no_rank(folder, stop):
-    call = [sys.executable, "-m", "shardparity", "run", "--out", "run.json"]
-    with subprocess.Popen(call, stdout=subprocess.DEVNULL, env=os.environ | {"TMPDIR": str(folder)}) as main:
-        deadline = time.monotonic() + 120
-        while not (folder / "run.json").exists() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        children = psutil.Process(main.pid).children(recursive=True)
-        main.send_signal(stop)
-    assert main.returncode != 0
-    _, alive = psutil.wait_procs(children, timeout=10)
-    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
-    document = json.loads((folder / "run.json").read_text())
-    assert (document["complete"], document["results"][0]["outcome"]) == (False, "pass")
+def test_help_and_an_unrelated_projects_pytest_import_no_torch(python, folder):
+    (folder / "test_other.py").write_text(
+        "def test_it(request):\n    assert request.config.pluginmanager.has_plugin('shardparity')\n"
+    )
+    for call in (("shardparity", "--help"), ("pytest", "test_other.py", "-s")):
+        done = python("-X", "importtime", "-m", *call)
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert (done.returncode, "shardparity.core.flags" in imported) == (0, True)
+        assert not imported & {"torch", "transformers"}

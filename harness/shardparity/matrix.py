@@ -170,6 +170,8 @@ def validate(settings: Settings) -> None:
             raise UsageError(f"there is no check '{name}'; {way_out(name, checks.NAMES)}")
     if settings.durations and not settings.shard:
         raise UsageError("--durations balances shards; add --shard I/N, or drop it")
+    if settings.resume and settings.failed_in:
+        raise UsageError("--resume keeps a run's failures, and --failed-in runs them again; give one of them")
     if settings.shrink and settings.layers:
         raise UsageError("--shrink has no real weights, and --layers keeps some; give one of them")
     if settings.plan.names_mesh:

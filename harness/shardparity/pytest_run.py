@@ -1,5 +1,6 @@
 """A run under pytest: cases become tests, and their results come back on the tests' reports."""
 
+import contextlib
 import io
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,9 @@ import pytest
 from rich.console import Console
 
 from shardparity.core.case import Case
+from shardparity.core.claiming import claiming
 from shardparity.core.config import load_settings
+from shardparity.core.earlier import digest_of, open_run, require_same_run
 from shardparity.core.errors import UsageError
 from shardparity.core.expectations import Expectations
 from shardparity.core.results import Outcome, Result
@@ -30,6 +33,9 @@ class PytestRun:
         self._header: list[str] = []
         self._refusal: str | None = None
         self._has_reported = False
+        # A resumed run's results are reported again, so that pytest's own reports are whole.
+        self._kept: dict[str, Result] = {}
+        self._digest: str | None = None
 
     @cached_property
     def _settings(self) -> Settings:
@@ -37,7 +43,6 @@ class PytestRun:
 
     @cached_property
     def _session(self) -> Session:
-        Run.start(self._settings.out)
         session = Session(self._settings)
         self._config.add_cleanup(session.close)
         return session
@@ -45,7 +50,10 @@ class PytestRun:
     @cached_property
     def _selection(self) -> Selection | UsageError:
         try:
-            return self._session.select()
+            earlier, selection = open_run(self._settings), self._session.select()
+            require_same_run(earlier, selection.cases, self._session.environment)
+            self._kept, self._digest = {result.id: result for result in earlier.results}, digest_of(selection.cases)
+            return selection
         except UsageError as error:
             return error
 
@@ -61,7 +69,7 @@ class PytestRun:
         try:
             if isinstance(case, UsageError):
                 raise case
-            result = self._session.run(case)
+            result = self._kept.get(case.id) or self._session.run(case)
         except UsageError as error:
             item.stash[_MESSAGE] = {"refusal": harmless(" ".join(str(error).split()))}
             result = None
@@ -72,6 +80,8 @@ class PytestRun:
         item.stash[_MESSAGE] = {
             "result": result.model_dump(mode="json"),
             "environment": self._session.environment,
+            "is_kept": result.id in self._kept,
+            "digest": self._digest,
             "readings": self._selection.readings,
             "shard": None if self._has_reported or not self._selection.share else self._selection.share.model_dump(),
         }
@@ -94,12 +104,15 @@ class PytestRun:
             if "refusal" in message:
                 raise UsageError(message["refusal"])
             if self._record is None:
-                self._record = Run.start(self._settings.out)
-                self._record.environment = message["environment"]
+                record, claim = open_run(self._settings), contextlib.ExitStack()
+                self._config.add_cleanup(claim.close)
+                claim.enter_context(claiming(record.path))
+                self._record, record.environment, record.digest = record, message["environment"], message["digest"]
                 self._record.shard = message["shard"] and Share.model_validate(message["shard"])
                 environment = environment_line(message["environment"], self._settings.dtype, self._settings.seed)
                 self._header = [environment, *message["readings"]]
-            self._record.add(Result.model_validate(message["result"]))
+            if not message["is_kept"]:
+                self._record.add(Result.model_validate(message["result"]))
         except UsageError as error:
             self._refuse(error)
 

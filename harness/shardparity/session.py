@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from shardparity.core.case import Case
 from shardparity.core.coverage import Coverage
+from shardparity.core.earlier import failed_cases
 from shardparity.core.errors import UnavailableError, UsageError
 from shardparity.core.expectations import Expectations
 from shardparity.core.own_models import registered_models
@@ -50,6 +51,9 @@ class Session:
                 durations = Run.read(Path(self.settings.durations)).results if self.settings.durations else []
                 seconds = {result.id: result.seconds for result in durations}
                 selection.cases, selection.share = take_shard(selection.cases, self.settings.shard, seconds)
+            if self.settings.failed_in:
+                selection.cases, line = failed_cases(selection.cases, self.settings.failed_in)
+                selection.readings, selection.share = [*selection.readings, line], None
             self._runner.require_ranks(selection.cases)
             return sized_up(selection, self._runner.ask)
 

@@ -35,6 +35,8 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
         options["config"], depths = with_first_layers(read_config(spec), spec.layers)
         files = files_of_first_layers(spec.location, spec.layers, depths)
     options |= {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    # An old pytorch_model.bin is a pickle, of which nothing but tensors may be read.
+    options |= {"weights_only": True}
     options |= {"trust_remote_code": True} if spec.runs_remote_code else {}
     try:
         with files as location:
@@ -44,7 +46,8 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
                 weight.data = weight.data.clone()
     except pickle.UnpicklingError:
         raise UsageError(
-            f"the weights file of {spec.location} holds no tensors; fetch it whole (git lfs pull), or save it again"
+            f"the weights file of {spec.location} holds no tensors, or more than tensors; "
+            "fetch it whole (git lfs pull), or save it again"
         ) from None
     except (OSError, EOFError, RuntimeError, SafetensorError, json.JSONDecodeError) as error:
         raise UsageError(

@@ -2,7 +2,6 @@
 
 import copy
 from collections import OrderedDict
-from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
@@ -17,7 +16,7 @@ def copy_of(model: Model, instead: dict[int, Any] | None = None) -> Model:
     """`instead` gives, by an object's id, what the copy has in its place."""
     memo = dict(instead or {})
     modules = list(model.modules())
-    if not all(_is_copied_plainly(type(module)) for module in modules):
+    if not all(map(_is_copied_plainly, set(map(type, modules)))):
         return copy.deepcopy(model, memo)
     modules = [module for module in modules if id(module) not in memo]
     memo |= {id(module): object.__new__(type(module)) for module in modules}
@@ -28,7 +27,6 @@ def copy_of(model: Model, instead: dict[int, Any] | None = None) -> Model:
     return copied
 
 
-@cache
 def _is_copied_plainly(kind: Any) -> bool:
     return all(getattr(kind, name, None) is getattr(nn.Module, name, None) for name in _WAYS_TO_DIFFER)
 

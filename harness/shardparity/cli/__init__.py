@@ -15,6 +15,8 @@ from shardparity.reporting.text import harmless
 def main() -> None:
     # Ends like Ctrl-C, so that the ranks are stopped and finished results are saved.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

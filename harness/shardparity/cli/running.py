@@ -7,7 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from shardparity.cli.app import app, console, taking
+from shardparity.core.claiming import claiming
 from shardparity.core.config import load_settings
+from shardparity.core.earlier import digest_of, open_run, require_same_run
 from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS
 from shardparity.core.run import Run
 from shardparity.ranks.cluster import Cluster, serve_first_rank
@@ -55,8 +57,8 @@ def launched() -> Iterator[Cluster | None]:
 def execute(flags: dict[str, Any], model: str | None = None, class_name: str | None = None) -> Run:
     with launched() as cluster:
         settings = load_settings(flags)
-        record = Run.start(settings.out)
-        with Session(settings, cluster) as session:
+        record = open_run(settings)
+        with claiming(record.path), Session(settings, cluster) as session:
             _run_cases(session, record, model, class_name)
     return record
 
@@ -64,14 +66,16 @@ def execute(flags: dict[str, Any], model: str | None = None, class_name: str | N
 def _run_cases(session: Session, record: Run, model: str | None, class_name: str | None) -> None:
     terminal, settings = console(), session.settings
     with terminal.status("starting"):
-        record.environment = session.environment
         selection = session.select(model, class_name)
-    record.shard = selection.share
+    require_same_run(record, selection.cases, session.environment)
+    record.environment, record.shard, record.digest = session.environment, selection.share, digest_of(selection.cases)
+    done = {result.id for result in record.results}
     header = [environment_line(record.environment, settings.dtype, settings.seed), *selection.readings]
     header += [f"config: {settings.config_file}"] if settings.config_file else []
-    progress = Progress(terminal, len(selection.cases), header)
+    header += [f"resuming {record.path}, which has {len(done)} of the results"] if settings.resume else []
+    progress = Progress(terminal, len(selection.cases), header, len(done))
     try:
-        for case in selection.cases:
+        for case in (case for case in selection.cases if case.id not in done):
             with progress.running(case):
                 record.add(session.run(case))
             progress.finished(record.results[-1])
@@ -81,3 +85,6 @@ def _run_cases(session: Session, record: Run, model: str | None, class_name: str
                 record.save(complete=len(record.results) == len(selection.cases))
             finally:
                 print_summary(terminal, record, session.expectations)
+                if not record.complete:
+                    left = len(selection.cases) - len(record.results)
+                    terminal.print(f"cut short, with {left} cases left; to run them, add --resume", style="bold red")

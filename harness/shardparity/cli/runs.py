@@ -99,6 +99,8 @@ def nightly(
         require_a_format(path)
     if flags["shard"]:
         raise UsageError("a history takes whole runs; run the shards, merge them, and give that file with --from")
+    if flags["failed_in"]:
+        raise UsageError("a history takes whole runs; drop --failed-in")
     run = _finished_run(done, flags) if done else execute(flags)
     stored, failures = Stored(), []
     try:

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from shardparity.core.errors import UsageError
-from shardparity.core.files import decode_text, read_bytes, read_toml_text, remedy
+from shardparity.core.files import decode_text, read_bytes, read_toml_text, require_shallow, too_deep
 from shardparity.core.plan import Plan
 from shardparity.core.section import FLAGS, tidy_keys
 from shardparity.core.settings import Settings
+from shardparity.core.yaml_text import parse_yaml
 
 OWN_FILES = ("shardparity.toml", "shardparity.yaml", "shardparity.yml")
 MAX_BYTES = 2**20
@@ -60,8 +59,11 @@ def _assignments(words: list[str], flag: str, example: str, as_json: bool = True
             raise UsageError(f"{flag} takes NAME=VALUE, not '{word}'; write it like {flag} {example}")
         try:
             values[name.strip()] = json.loads(text) if as_json else text
+        except RecursionError:
+            raise too_deep(flag) from None
         except ValueError:
             values[name.strip()] = text
+    require_shallow(values, flag)
     return values
 
 
@@ -97,25 +99,4 @@ def _parse(path: Path) -> Any:
         return tomllib.loads(read_toml_text(path, MAX_BYTES))
     if suffix not in (".yaml", ".yml"):
         raise UsageError(f"{path} is neither TOML nor YAML; give a file that ends in .toml, .yaml or .yml")
-    text = decode_text(read_bytes(path, MAX_BYTES), str(path))
-    try:
-        return yaml.load(text, _StrictLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path} is not valid YAML: {error.problem} (line {line}); {remedy(text)}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UsageError(f"{path} cannot be parsed: {str(error).splitlines()[0]}; correct the file") from None
-
-
-class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key '{key.value}' is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+    return parse_yaml(decode_text(read_bytes(path, MAX_BYTES), str(path)), str(path))

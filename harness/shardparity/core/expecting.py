@@ -20,7 +20,7 @@ from shardparity.core.expectations import (
     is_shipped,
     unforeseen,
 )
-from shardparity.core.files import read_toml_text, write_atomically
+from shardparity.core.files import explain_unwritable, read_toml_text, write_atomically
 from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
 
@@ -142,4 +142,4 @@ def _write(path: Path, text: str) -> None:
         has_returns = path.exists() and b"\r\n" in path.read_bytes()
         write_atomically(path, (text.replace("\n", "\r\n") if has_returns else text).encode())
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}; name another file") from None
+        raise UsageError(f"cannot write {path}: {explain_unwritable(error, 'name another file')}") from None

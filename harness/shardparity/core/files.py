@@ -1,7 +1,9 @@
 """Reading files as people save them, and writing so that no half-written file is left."""
 
 import codecs
+import errno
 import os
+import re
 import shutil
 import tomllib
 from importlib import resources
@@ -10,6 +12,9 @@ from typing import Any
 
 from shardparity.core.errors import UsageError
 
+MAX_NESTING = 32
+# tomllib takes minutes over a key of very many parts.
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
 # UTF-32 first: its little-endian mark starts with that of UTF-16.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -21,11 +26,12 @@ _MARKS = (
 
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
+        is_too_large = path.stat().st_size > limit
         with path.open("rb") as file:
-            data = file.read(limit + 1)
+            data = b"" if is_too_large else file.read(limit + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
-    if len(data) > limit:
+    if is_too_large or len(data) > limit:
         raise UsageError(f"{path} is larger than {limit // 2**20} MiB; give a smaller file")
     return data
 
@@ -45,11 +51,30 @@ def decode_text(data: bytes, source: str) -> str:
 def read_toml_text(path: Path, limit: int) -> str:
     """The text of a file that is known to parse."""
     text = decode_text(read_bytes(path, limit), str(path))
+    if _ENDLESS_KEY.search(text):
+        raise too_deep(path)
     try:
-        tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(path) from None
+    except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}; {remedy(text)}") from None
+    require_shallow(document, path)
     return text
+
+
+def require_shallow(document: Any, source: object) -> None:
+    level = [document]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return
+        level = [item for container in containers for item in container]
+    raise too_deep(source)
+
+
+def too_deep(source: object) -> UsageError:
+    return UsageError(f"{source} is nested more than {MAX_NESTING} levels deep; flatten it")
 
 
 def remedy(text: str) -> str:
@@ -61,14 +86,28 @@ def remedy(text: str) -> str:
 
 def write_atomically(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Through a link, which stays one.
+    path = path.resolve()
+    draft = draft_of(path)
     try:
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.tmp")
+
+
+def explain_unwritable(error: OSError, way_out: str) -> str:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return f"the disk is full; free some space, or {way_out}" if is_full else f"{error.strerror}; {way_out}"
 
 
 def fixture_path(name: str) -> Path:

@@ -53,6 +53,7 @@ COMMON_FLAGS = (
     Flag("shrink", "", "Read only the config of a hub id, folder or config.json, and test a tiny model like it."),
     Flag("layers", "N", "Keep a checkpoint's first N layers, and load no others."),
     Flag("memory", "GIB", "The memory that real weights may take. The default is what is free."),
+    Flag("rank_memory", "GIB", "End a case whose rank holds more. By default, when the machine is about to run out."),
     Flag("trust_remote_code", "", "Run the code that comes with a checkpoint."),
     Flag("atol", "X", "Judge by allclose with this absolute tolerance, and not by noise."),
     Flag("rtol", "X", "Judge by allclose with this relative tolerance, and not by noise."),
@@ -62,4 +63,6 @@ COMMON_FLAGS = (
     Flag("repro", "FOLDER", "Write a script there for each failure, for a bug report."),
     Flag("config", "FILE", "A TOML or YAML config. The default is shardparity.toml or [tool.shardparity]."),
     Flag("out", "FILE.json", "The run file. The default is a new file in reports/."),
+    Flag("resume", "", "Keep the results in --out, or in the newest file in reports/, and run the other cases."),
+    Flag("failed_in", "RUN", "Run only the cases that failed in this run file, or in this folder's newest."),
 )

@@ -1,7 +1,8 @@
 """Joins the run files of shards into the file that one unsharded run would have written."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from shardparity.core.errors import UsageError, some_of
 from shardparity.core.run import Run
@@ -20,11 +21,11 @@ def merge(runs: Sequence[Run], path: Path) -> Run:
                 f"{run.path} is from another configuration than {first.path}; "
                 "give every shard the same settings, N and --durations"
             )
-        for key in sorted((run.environment.keys() | first.environment.keys()) - _INCIDENTAL):
-            if (own := run.environment.get(key)) != (other := first.environment.get(key)):
-                raise UsageError(
-                    f"{run.path} has the {key} {own}, and {first.path} {other}; merge shards of one environment"
-                )
+        if key := first_difference(run.environment, first.environment):
+            own, other = run.environment.get(key), first.environment.get(key)
+            raise UsageError(
+                f"{run.path} has the {key} {own}, and {first.path} {other}; merge shards of one environment"
+            )
         if share.index in by_index:
             raise UsageError(
                 f"shard {share.index} is doubled, in {by_index[share.index][0].path} and {run.path}; give one"
@@ -39,6 +40,13 @@ def merge(runs: Sequence[Run], path: Path) -> Run:
     placed = {share.positions[result.id]: result for run, share in by_index.values() for result in run.results}
     started = min(run.started for run in runs)
     return Run(path, first.environment, [placed[position] for position in sorted(placed)], started, complete=True)
+
+
+def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """Between two environments."""
+    return min(
+        (key for key in (one.keys() | other.keys()) - _INCIDENTAL if one.get(key) != other.get(key)), default=None
+    )
 
 
 def _share_of(run: Run) -> Share:

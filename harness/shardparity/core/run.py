@@ -9,13 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from shardparity.core.errors import UsageError
-from shardparity.core.files import decode_text, read_bytes, write_atomically
+from shardparity.core.files import (
+    decode_text,
+    explain_unwritable,
+    read_bytes,
+    require_shallow,
+    too_deep,
+    write_atomically,
+)
 from shardparity.core.results import Outcome, Result
 from shardparity.core.sharding import Share
 
 SCHEMA = 1
 MAX_BYTES = 2**30
-SAVE_EVERY_SECONDS = 5.0
+FOLDER = Path("reports")
+# The file is written after every result. Once that takes longer than this, it gets a twentieth of the run's time.
+_QUICK_SAVE_SECONDS = 0.05
+_WORK_FOR_A_SAVE = 20
 
 
 @dataclass
@@ -26,12 +36,15 @@ class Run:
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
     complete: bool = False
     shard: Share | None = None
-    _saved_at: float = float("-inf")
+    digest: str | None = None
+    """Of the cases that the run set out to do, and the settings that decide their outcomes."""
+    _next_save: float = float("-inf")
+    _texts: dict[int, tuple[Result, str]] = field(default_factory=dict)
 
     @classmethod
     def start(cls, out: str | None) -> "Run":
         """Begin a run, refusing now a file that could not be written at its end."""
-        default = f"reports/run-{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.getpid()}.json"
+        default = FOLDER / f"run-{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.getpid()}.json"
         path = Path(out or default).expanduser()
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if path.exists() and not path.is_file():
@@ -49,18 +62,31 @@ class Run:
     @classmethod
     def parse(cls, data: bytes, path: Path) -> "Run":
         advice = "give a file that check, run or pytest wrote"
+        text = decode_text(data, str(path))
         try:
-            document = json.loads(decode_text(data, str(path)))
+            document = json.loads(text)
             if document["schema"] != SCHEMA:
-                raise UsageError(f"{path} has schema {document['schema']!r:.20}; upgrade shardparity to read it")
+                raise UsageError(
+                    f"{path} has schema {document['schema']!r:.20}, not {SCHEMA}; upgrade shardparity to read it"
+                )
             results = [Result.model_validate(result) for result in document["results"]]
+            require_shallow([document["environment"], *([each.options, each.plan_options] for each in results)], path)
             started, shard = datetime.fromisoformat(document["started"]), document.get("shard")
             started = started if started.tzinfo else started.replace(tzinfo=UTC)
             share = Share.model_validate(shard) if shard else None
-            return cls(path, dict(document["environment"]), results, started, bool(document.get("complete")), share)
+            complete, digest = bool(document.get("complete")), document.get("digest")
+            return cls(path, dict(document["environment"]), results, started, complete, share, digest)
         except UsageError:
             raise
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except RecursionError:
+            raise too_deep(path) from None
+        except (ValueError, KeyError, TypeError) as error:
+            if (
+                isinstance(error, json.JSONDecodeError)
+                and '"schema"' in text[:40]
+                and not text.endswith(("\n}", "\n}\n"))
+            ):
+                raise UsageError(f"{path} is truncated; copy or download the whole run file again") from None
             raise UsageError(f"{path} is not a run file, or is damaged; {advice}") from None
 
     @property
@@ -81,16 +107,19 @@ class Run:
 
     def add(self, result: Result) -> None:
         self.results.append(result)
-        if time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS:
+        if time.monotonic() >= self._next_save:
             self.save(complete=False)
 
     def save(self, complete: bool) -> None:
-        self.complete = complete
+        self.complete, began = complete, time.monotonic()
         try:
             write_atomically(self.path, self.as_bytes())
         except OSError as error:
-            raise UsageError(f"cannot write the run file {self.path}: {error.strerror}; change --out") from None
-        self._saved_at = time.monotonic()
+            raise UsageError(
+                f"cannot write the run file {self.path}: {explain_unwritable(error, 'change --out')}"
+            ) from None
+        seconds = time.monotonic() - began
+        self._next_save = time.monotonic() + _WORK_FOR_A_SAVE * seconds * (seconds > _QUICK_SAVE_SECONDS)
 
     def as_bytes(self) -> bytes:
         document = {
@@ -98,19 +127,24 @@ class Run:
             "started": self.started.isoformat(timespec="seconds"),
             "complete": self.complete,
             **({"shard": self.shard.model_dump()} if self.shard else {}),
+            **({"digest": self.digest} if self.digest else {}),
             "environment": self.environment,
-            "results": [_identity_first(result.model_dump(mode="json")) for result in self.results],
         }
-        return (json.dumps(document, indent=1, allow_nan=False) + "\n").encode()
+        opening = json.dumps(document, indent=1, allow_nan=False).removesuffix("\n}")
+        results = ",\n".join(map(self._text_of, self.results))
+        return f'{opening},\n "results": [\n{results}\n ]\n}}\n'.encode()
 
-
-def _identity_first(result: dict[str, Any]) -> dict[str, Any]:
-    return {"id": result["id"]} | result
+    def _text_of(self, result: Result) -> str:
+        """Made once, however often the file is written."""
+        if id(result) not in self._texts:
+            text = json.dumps({"id": result.id} | result.model_dump(mode="json"), indent=1, allow_nan=False)
+            self._texts[id(result)] = result, "  " + text.replace("\n", "\n  ")
+        return self._texts[id(result)][1]
 
 
 def _is_run_file(path: Path) -> bool:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_bytes(path, MAX_BYTES))
     except (OSError, ValueError, RecursionError):
         return False
     return isinstance(document, dict) and {"schema", "results"} <= document.keys()

@@ -81,6 +81,8 @@ class Settings(Section):
     rtol: Annotated[Number, Field(ge=0)] | None = None
     strict: bool = False
     out: str | None = None
+    resume: bool = False
+    failed_in: Annotated[str, Field(min_length=1)] | None = None
     expectations: Annotated[str, Field(min_length=1)] | None = None
     diagnosis: bool = True
     repro: Annotated[str, Field(min_length=1)] | None = None
@@ -95,6 +97,7 @@ class Settings(Section):
     layers: Annotated[Integer, Field(ge=1)] | None = None
     trust_remote_code: bool = False
     memory: Annotated[Number, Field(gt=0)] | None = None
+    rank_memory: Annotated[Number, Field(gt=0)] | None = None
     recipes: dict[str, Recipe] = Field(default_factory=dict)
 
     training: Training = Training()
@@ -149,6 +152,6 @@ class Settings(Section):
     def flags_to_repeat(self) -> dict[str, Any]:
         """The flags, beside a case's own, without which a command would not repeat this run."""
         names = {"parallelizer", "imports", "device", "attention", "timeout", "atol", "rtol", "simulate", "memory"}
-        flags = self.model_dump(include=names, exclude_unset=True, exclude_none=True)
+        flags = self.model_dump(include=names | {"rank_memory"}, exclude_unset=True, exclude_none=True)
         flags = {name: value for name, value in flags.items() if value != ()}
         return flags | ({"config": self._config_file} if self._config_file else {})

@@ -103,7 +103,9 @@ def _decode_audio(name: str, item: Any, rate: int) -> audio.Waveform:
 
     if isinstance(item, dict) and "array" in item and "sampling_rate" in item:
         own_rate = int(item["sampling_rate"])
-        sound = np.asarray(item["array"], dtype=np.float32)[: own_rate * MAX_AUDIO_SECONDS]
+        sound = np.asarray(item["array"], dtype=np.float32)
+        # Channels may come first or last, and are always the fewer.
+        sound = (sound.mean(int(np.argmin(sound.shape))) if sound.ndim == 2 else sound)[: own_rate * MAX_AUDIO_SECONDS]
     else:
         try:
             with soundfile.SoundFile(_stored(name, item, "audio")) as file:

@@ -8,15 +8,15 @@ import contextlib
 import os
 import secrets
 import socket
-import tempfile
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener, wait
 from pathlib import Path
 from typing import Any
 
 from shardparity.core.errors import UsageError
+from shardparity.core.leftovers import temporary_folder
 from shardparity.ranks.launch import Launch
-from shardparity.ranks.local import Worker
+from shardparity.ranks.local import PATROL_SECONDS, Worker
 from shardparity.ranks.pool import start_here
 from shardparity.ranks.postmortem import Fate
 
@@ -72,6 +72,9 @@ class _Remote:
     def send(self, request: bytes) -> None:
         self._tell("send", request)
 
+    def patrol(self) -> None:
+        """Its own launched process does that."""
+
     def receive(self, fate: Fate) -> Any:
         theirs, reply = self._await("reply")
         vars(fate).update(vars(theirs))
@@ -120,10 +123,10 @@ def serve_first_rank(launch: Launch) -> None:
     address = (os.environ["MASTER_ADDR"] if host == "0.0.0.0" else host, int(port))
     with (
         Client(address, authkey=bytes.fromhex(key)) as first,
-        tempfile.TemporaryDirectory(prefix="shardparity-") as folder,
+        temporary_folder() as folder,
     ):
         first.send(launch.rank)
-        agent = _Agent(launch, Path(folder))
+        agent = _Agent(launch, folder)
         try:
             with contextlib.suppress(EOFError, ConnectionError):
                 agent.serve(first)
@@ -139,7 +142,11 @@ class _Agent:
     def serve(self, first: "Connection[Any, Any]") -> None:
         is_working = False
         while True:
-            if first not in wait([first, *(self._workers[0].ends if is_working else ())]):
+            ready = wait([first, *self._workers[0].ends], PATROL_SECONDS) if is_working else wait([first])
+            if not ready:
+                self._workers[0].patrol()
+                continue
+            if first not in ready:
                 fate, is_working = Fate(self._workers[0].name), False
                 first.send(("reply", (fate, self._workers[0].receive(fate))))
                 continue

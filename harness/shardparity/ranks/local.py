@@ -2,8 +2,10 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -13,8 +15,15 @@ from typing import Any
 
 import psutil
 
+from shardparity.core import leftovers
+from shardparity.core.memory import GIB, free_memory
 from shardparity.ranks.postmortem import Fate, last_words
 from shardparity.ranks.worker import STACK_SIGNAL, Raised, serve
+
+PATROL_SECONDS = 0.1
+MEMORY_VARIABLE = "SHARDPARITY_RANK_MEMORY"
+_RESERVE_BYTES = GIB // 2
+_MOST_OUTPUT_BYTES, _KEPT_OUTPUT_BYTES = 2**22, 2**16
 
 
 class Worker:
@@ -26,16 +35,43 @@ class Worker:
         context.set_forkserver_preload(["shardparity.ranks.jobs.preload"])
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, self._log, self._stacks, environment))
+        # The fork server's socket is in there.
+        leftovers.hold(Path(multiprocessing.util.get_temp_dir()))
         with _without_main_module():
             self.process.start()
         theirs.close()
+        self._pid = int(self.process.pid or 0)
+        leftovers.hold(self._pid)
+        self._most_memory = float(environment.get(MEMORY_VARIABLE) or "inf") * GIB
+        self._memory_before = self._dropped_bytes = 0
+        self._stopped_for = self._stack = ""
 
     def send(self, request: bytes) -> None:
+        self._memory_before, self._dropped_bytes = self.memory, 0
         # A worker that has died is found out when its answer is awaited.
         with contextlib.suppress(OSError):
             os.truncate(self._log, 0)
         with contextlib.suppress(OSError):
             self.connection.send_bytes(request)
+
+    def patrol(self) -> None:
+        """While it works, keeps it from filling the disk with its output or the machine's memory."""
+        with contextlib.suppress(OSError):
+            if (size := self._log.stat().st_size) > _MOST_OUTPUT_BYTES:
+                last = _tail(self._log, _KEPT_OUTPUT_BYTES)
+                os.truncate(self._log, 0)
+                self._dropped_bytes += size
+                with self._log.open("a", encoding="utf-8") as log:
+                    log.write(last)
+        memory = self.memory
+        if memory > self._most_memory:
+            why = f"more than the {self._most_memory / GIB:g} of --rank-memory"
+        elif memory - self._memory_before > _RESERVE_BYTES > free_memory(with_swap=True):
+            why = "as the machine ran out"
+        else:
+            return
+        self._stopped_for, self._stack = f"holding {memory / GIB:.1f} GiB of memory, {why}", self._dump_stack(0.2)
+        self.kill()
 
     def receive(self, fate: Fate) -> Any:
         try:
@@ -46,19 +82,23 @@ class Worker:
         except (EOFError, OSError):
             pass
         self.process.join(timeout=5)
-        fate.exit_code = self.process.exitcode
+        fate.exit_code, fate.stopped_for, fate.stack = self.process.exitcode, self._stopped_for, self._stack
         return None
 
     def examine(self, fate: Fate) -> None:
-        if not fate.finished and fate.exit_code is None and self.process.pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.process.pid, STACK_SIGNAL)
-            deadline = time.monotonic() + 2
-            # The dump is whole once it reaches the worker's outermost frame.
-            while " in serve" not in fate.stack and time.monotonic() < deadline:
-                time.sleep(0.02)
-                fate.stack = _tail(self._stacks, 2**16)
-        fate.output = last_words(_tail(self._log, 2**16))
+        if not fate.finished and fate.exit_code is None:
+            fate.stack = self._dump_stack(2)
+        fate.output, fate.dropped_bytes = last_words(_tail(self._log, _KEPT_OUTPUT_BYTES)), self._dropped_bytes
+
+    def _dump_stack(self, seconds: float) -> str:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, STACK_SIGNAL)
+        stack, deadline = "", time.monotonic() + seconds
+        # The dump is whole once it reaches the worker's outermost frame.
+        while " in serve" not in stack and time.monotonic() < deadline:
+            time.sleep(0.02)
+            stack = _tail(self._stacks, _KEPT_OUTPUT_BYTES)
+        return stack
 
     @property
     def memory(self) -> int:
@@ -76,10 +116,14 @@ class Worker:
         return self.process.is_alive()
 
     def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(self._pid, signal.SIGKILL)
+        # It may not have made its group yet.
         self.process.kill()
 
     def close(self) -> None:
         self.process.join()
+        leftovers.release(self._pid)
         self.process.close()
         self.connection.close()
 

@@ -2,15 +2,14 @@
 
 import os
 import pickle
-import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from shardparity.ranks.local import Worker
+from shardparity.core import leftovers
+from shardparity.ranks.local import MEMORY_VARIABLE, PATROL_SECONDS, Worker
 from shardparity.ranks.postmortem import Fate, explain
 
 # After one rank fails, the others get this long to fail too, or to reach the place where they will wait.
@@ -29,17 +28,20 @@ def start_here(name: str, rank: int, folder: Path, variables: dict[str, str]) ->
 class Pool:
     """Every worker runs each job. Any failure closes the pool, since it poisons the process group."""
 
-    def __init__(self, names: list[str], start: Start = start_here, first_device: int | None = None) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="shardparity-"))
+    def __init__(
+        self, names: list[str], start: Start = start_here, first_device: int | None = None, memory: float | None = None
+    ) -> None:
+        """`memory` is the most that a worker may hold, in GiB."""
+        self.folder = leftovers.new_folder()
         self._workers: list[Any] = []
         self._first_memory: int | None = None
         try:
             for index, name in enumerate(names):
                 own = {} if first_device is None else {"SHARDPARITY_DEVICE": str(first_device + index)}
-                self._workers.append(start(name, index, self.folder, own | {"SHARDPARITY_WORKER": str(index)}))
-        except BaseException:
-            self.close()
-            raise
+                own |= {"SHARDPARITY_WORKER": str(index), MEMORY_VARIABLE: str(memory or "")}
+                self._workers.append(start(name, index, self.folder, own))
+        except BaseException as error:
+            self._give_up(error)
 
     @property
     def size(self) -> int:
@@ -57,9 +59,8 @@ class Pool:
         """`job` is `module:function`, with a leading dot for our own modules. Returns each worker's answer."""
         try:
             return self._run(pickle.dumps((job, arguments)), timeout)
-        except BaseException:
-            self.close()
-            raise
+        except BaseException as error:
+            self._give_up(error)
 
     def close(self) -> None:
         workers, self._workers = self._workers, []
@@ -67,13 +68,21 @@ class Pool:
             worker.kill()
         for worker in workers:
             worker.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        leftovers.remove_folder(self.folder)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _give_up(self, error: BaseException) -> NoReturn:
+        try:
+            if isinstance(error, Exception):
+                leftovers.require_space(self.folder, error)
+        finally:
+            self.close()
+        raise error
 
     def _run(self, request: bytes, timeout: float) -> list[Any]:
         for worker in self._workers:
@@ -83,11 +92,13 @@ class Pool:
         deadline = time.monotonic() + timeout
         while len(replies) < self.size and (left := deadline - time.monotonic()) > 0:
             awaited = {worker: worker.ends for worker in fates.keys() - replies.keys()}
-            ready = wait([end for ends in awaited.values() for end in ends], left)
+            ready = wait([end for ends in awaited.values() for end in ends], min(left, PATROL_SECONDS))
             for worker in (worker for worker, ends in awaited.items() if set(ends) & set(ready)):
                 replies[worker] = worker.receive(fates[worker])
                 if fates[worker].raised or not fates[worker].finished:
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+            for worker in awaited.keys() - replies.keys():
+                worker.patrol()
 
         if all(fate.finished and not fate.raised for fate in fates.values()):
             return [replies[worker] for worker in self._workers]
@@ -96,4 +107,5 @@ class Pool:
                 raise fate.raised.own
         for worker, fate in fates.items():
             worker.examine(fate)
-        raise explain(list(fates.values()), timeout)
+        # In the order that they answered or died, which tells a cause from its effects.
+        raise explain([fates[worker] for worker in replies | fates], timeout)

@@ -2,12 +2,16 @@
 
 import re
 import signal
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import takewhile
 
+from shardparity.core.errors import some_of
 from shardparity.core.results import Outcome
 from shardparity.ranks.worker import Raised
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)')
+_ECHO = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _SHOWN_FRAMES = 12
 _SHOWN_OUTPUT = 2000
 
@@ -26,30 +30,49 @@ class Fate:
     finished: bool = False
     raised: Raised | None = None
     exit_code: int | None = None
+    stopped_for: str = ""
+    """Why the harness killed it, if it did."""
     stack: str = ""
     output: str = ""
+    dropped_bytes: int = 0
 
     @property
     def frames(self) -> list[re.Match[str]]:
         """The main thread's, innermost first. faulthandler prints that thread last."""
         return list(_FRAME.finditer(self.stack.strip().split("\n\n")[-1]))
 
-    def __str__(self) -> str:
+    @property
+    def is_waiting(self) -> bool:
+        """In a collective, and so for some other rank."""
+        within_torch = takewhile(lambda frame: "/torch/" in frame["file"], self.frames)
+        return any("/torch/distributed/" in frame["file"] for frame in within_torch)
+
+    @property
+    def lost_a_peer(self) -> bool:
+        return self.raised is not None and bool(_ECHO.search(self.raised.summary))
+
+    @property
+    def standing(self) -> str:
+        flood = f", and had printed over {self.dropped_bytes // 2**20:,} MiB" if self.dropped_bytes else ""
+        return self._end() + flood
+
+    def _end(self) -> str:
+        if self.stopped_for:
+            return f"was stopped for {self.stopped_for}"
         if self.exit_code is not None:
             killed = self.exit_code < 0
-            how = f"was killed by {_signal_name(-self.exit_code)}" if killed else f"exited with status {self.exit_code}"
-            return f"{self.name} {how}"
+            return (
+                f"was killed by {_signal_name(-self.exit_code)}" if killed else f"exited with status {self.exit_code}"
+            )
         if self.raised:
-            return f"{self.name} raised {self.raised.summary}"
+            return f"raised {self.raised.summary}"
         if self.finished:
-            return f"{self.name} had finished"
+            return "had finished"
         if not (frames := self.frames):
-            return f"{self.name} did not answer"
+            return "did not answer"
         caller = next((frame for frame in frames if "/torch/" not in frame["file"]), frames[0])
         within = "" if caller is frames[0] else f"{frames[0]['function']}, called from "
-        return (
-            f"{self.name} stood in {within}{caller['function']} ({caller['file'].rpartition('/')[2]}:{caller['line']})"
-        )
+        return f"stood in {within}{caller['function']} ({caller['file'].rpartition('/')[2]}:{caller['line']})"
 
 
 def last_words(output: str) -> str:
@@ -65,20 +88,24 @@ def explain(fates: list[Fate], timeout: float) -> JobFailedError:
     # A death makes its peers raise, and so goes before any exception.
     dead = [fate for fate in fates if fate.exit_code is not None]
     raised = sorted((fate for fate in fates if fate.raised), key=lambda fate: fate.raised.time if fate.raised else 0)
-    cause = next(iter(dead + raised), None)
-    if cause is None:
-        outcome, opening = Outcome.TIMEOUT, f"no answer within {timeout:g} s"
-    else:
-        outcome, opening = Outcome.ERROR, str(cause)
-    others = [fate for fate in fates if fate is not cause]
-    alike = [fate for fate in others if cause and _same_error(fate, cause)]
-    standing = [f"{fate.name} raised the same" if fate in alike else str(fate) for fate in others]
-    shown = ([cause] if cause else []) + [fate for fate in others if fate not in alike]
-    return JobFailedError(outcome, "; ".join([opening, *standing]), "\n".join(filter(None, map(_details, shown))))
+    cause = min(dead + raised, key=lambda fate: fate.lost_a_peer, default=None)
+    # Those that wait in a collective are held up by one that does not.
+    others = sorted((fate for fate in fates if fate is not cause), key=lambda fate: fate.is_waiting)
+    echoes = {fate.name: echo for fate in others if cause and (echo := _echo(fate, cause))}
+    alike: dict[str, list[str]] = defaultdict(list)
+    for fate in others:
+        alike[echoes.get(fate.name, fate.standing)].append(fate.name)
+    opening = f"{cause.name} {cause.standing}" if cause else f"no answer within {timeout:g} s"
+    message = "; ".join([opening, *(f"{some_of(names)} {standing}" for standing, names in alike.items())])
+    shown = ([cause] if cause else []) + [fate for fate in others if fate.name not in echoes]
+    outcome = Outcome.ERROR if cause else Outcome.TIMEOUT
+    return JobFailedError(outcome, message, "\n".join(filter(None, map(_details, shown))))
 
 
-def _same_error(one: Fate, other: Fate) -> bool:
-    return one.raised is not None and other.raised is not None and one.raised.summary == other.raised.summary
+def _echo(fate: Fate, cause: Fate) -> str | None:
+    if fate.raised and cause.raised and fate.raised.summary == cause.raised.summary:
+        return "raised the same"
+    return "then lost the connection" if fate.lost_a_peer else None
 
 
 def _details(fate: Fate) -> str:

@@ -1,7 +1,6 @@
 """Takes one case from the unsplit control, through the ranks, to its result."""
 
 import contextlib
-import tempfile
 import time
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,6 +11,8 @@ from shardparity.core.abilities import Abilities
 from shardparity.core.case import Case
 from shardparity.core.errors import MissingError, PlanError, UnavailableError, UnsupportedError, UsageError, one_line
 from shardparity.core.importing import registering_modules
+from shardparity.core.leftovers import temporary_folder
+from shardparity.core.memory import free_memory
 from shardparity.core.plan import Plan
 from shardparity.core.results import Finding, Outcome, Result, Verdict
 from shardparity.core.settings import Settings
@@ -23,6 +24,9 @@ from shardparity.ranks.postmortem import JobFailedError
 
 # Downloading, loading and the unsplit control are not what the user's timeout is about.
 SETUP_SECONDS = 3600
+# Nor is importing a large library, but that must not hang for an hour.
+IMPORT_SECONDS = 120
+LEAST_RANK_BYTES = 100 * 2**20
 
 
 class Runner:
@@ -39,9 +43,12 @@ class Runner:
 
     def ask(self, job: str, *arguments: Any) -> Any:
         """Runs a job in the reference process, which spares the main process from importing torch."""
+        return self._reference_pool().run(job, *arguments, timeout=self._setup_seconds)[0]
+
+    def _reference_pool(self) -> Pool:
         if not (self._reference and self._reference.size):
             self._reference = Pool(["the reference process"], first_device=self._reference_device)
-        return self._reference.run(job, *arguments, timeout=self._setup_seconds)[0]
+        return self._reference
 
     @cached_property
     def environment(self) -> dict[str, Any]:
@@ -53,6 +60,11 @@ class Runner:
         if self._cluster and largest.world_size > (given := self._cluster.launch.size):
             raise UsageError(
                 f"the plan {largest} needs {largest.world_size} ranks, and the launcher gave {given}; launch more"
+            )
+        if not self._cluster and largest.world_size > (most := max(8, free_memory() // LEAST_RANK_BYTES)):
+            raise UsageError(
+                f"the plan {largest} needs {largest.world_size} ranks, and this machine has memory for {most} at most; "
+                "use smaller degrees, or several machines"
             )
 
     def try_a_collective(self, size: int) -> list[Any]:
@@ -114,7 +126,7 @@ class Runner:
     def _decide(self, case: Case) -> Verdict:
         if reason := self._declined(case):
             return Verdict(outcome=Outcome.UNSUPPORTED, message=reason)
-        with tempfile.TemporaryDirectory(prefix="shardparity-") as parts:
+        with temporary_folder() as parts:
             briefing = self.ask(".ranks.jobs.reference:control", case)
             try:
                 answers = self.on_ranks(".ranks.jobs.twin:observe", case, parts, briefing)
@@ -127,6 +139,7 @@ class Runner:
         """Runs a job on ranks that have been prepared for the case."""
         briefing = briefing or self.ask(".ranks.jobs.reference:control", case)
         with self._ranks_for(case.plan.world_size) as ranks:
+            self._import_parallelizer(ranks)
             ranks.run(".ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)
             return ranks.run(job, case, argument, timeout=self._settings.timeout)
 
@@ -134,14 +147,29 @@ class Runner:
         if case.check in self.abilities.unsupported_checks or "declines" not in case.methods:
             return self.abilities.unsupported_checks.get(case.check)
         if (case.spec, case.plan) not in self._reasons:
-            self._reasons[case.spec, case.plan] = self._ask_parallelizer(".ranks.jobs.reference:declined", case)
+            with self._asking() as pool:
+                pool.run(".ranks.jobs.declining:prepare", case, self._registering, timeout=self._setup_seconds)
+                seconds = self._setup_seconds if self._trusted else self._settings.timeout
+                (self._reasons[case.spec, case.plan],) = pool.run(".ranks.jobs.declining:ask", timeout=seconds)
         return self._reasons[case.spec, case.plan]
 
     def _ask_parallelizer(self, job: str, argument: Any) -> Any:
+        with self._asking() as pool:
+            return pool.run(job, argument, self._registering, timeout=self._setup_seconds)[0]
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[Pool]:
         if self._trusted:
-            return self.ask(job, argument, self._registering)
+            yield self._reference_pool()
+            return
         with Pool(["the process that asks the parallelizer"]) as scratch:
-            return scratch.run(job, argument, self._registering, timeout=self._setup_seconds)[0]
+            self._import_parallelizer(scratch)
+            yield scratch
+
+    def _import_parallelizer(self, pool: Pool) -> None:
+        if not self._trusted:
+            seconds = max(IMPORT_SECONDS, self._settings.timeout)
+            pool.run(".ranks.jobs.setup:import_parallelizer", self._settings, self._registering, timeout=seconds)
 
     def _first_device(self, size: int) -> int | None:
         return None if self.environment["device"] == "cpu" else first_device(size, len(self.environment["devices"]))
@@ -161,7 +189,9 @@ class Runner:
             if self._ranks:
                 self._ranks.close()
             start, job = (self._cluster.start, "connect_machines") if self._cluster else (start_here, "connect")
-            self._ranks = Pool([f"rank {rank}" for rank in range(size)], start, self._first_device(size))
+            self._ranks = Pool(
+                [f"rank {rank}" for rank in range(size)], start, self._first_device(size), self._settings.rank_memory
+            )
             folder, device = str(self._ranks.folder), self._settings.device
             self._ranks.run(f".ranks.jobs.joining:{job}", folder, size, device, timeout=self._setup_seconds)
         try:

@@ -1,11 +1,13 @@
 """The loop of one worker process."""
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -30,24 +32,38 @@ class Raised:
 
 
 def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str, str]) -> None:
-    # The fork server's environment is as old as the server.
+    # Whatever this process starts can then be ended with it.
+    os.setpgid(0, 0)
+    # The fork server's environment is as old as the server. The compiler's cache is to outlast the temporary folder.
+    lasting = {name: os.environ[name] for name in ["TORCHINDUCTOR_CACHE_DIR"] if name in os.environ}
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(lasting | environment, TMPDIR=str(log.parent))
+    tempfile.tempdir = None
+    # If memory runs out before anyone notices, the kernel is to end a worker and not the run.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
+    # What was printed just before a crash must not be lost in a buffer.
+    sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
     faulthandler.enable(output)
     faulthandler.register(STACK_SIGNAL, os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     threading.Thread(target=_follow_parent, daemon=True).start()
 
+    own = os.getpid()
     while True:
         try:
             job, arguments = pickle.loads(connection.recv_bytes())
         except EOFError:
             os._exit(0)
+        answer = _answer(job, arguments)
+        if os.getpid() != own:
+            # The job forked, and its child came back here too.
+            os._exit(0)
         # Not Connection.send: torch teaches it to pass tensors through shared memory, which is often small.
-        connection.send_bytes(_answer(job, arguments))
+        connection.send_bytes(answer)
 
 
 def _answer(job: str, arguments: tuple[Any, ...]) -> bytes:
@@ -58,7 +74,8 @@ def _answer(job: str, arguments: tuple[Any, ...]) -> bytes:
         own = error if isinstance(error, UsageError | UnavailableError | UnsupportedError | MissingError) else None
         return pickle.dumps(Raised(one_line(error), traceback.format_exc(), time.time(), own))
     finally:
-        sys.stdout.flush()
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
 
 
 def _follow_parent() -> None:

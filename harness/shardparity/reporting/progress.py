@@ -15,9 +15,8 @@ from shardparity.reporting.text import harmless, headline, outcome_label
 class Progress:
     """One line for each result, and on a terminal a spinner for the case in hand."""
 
-    def __init__(self, console: Console, total: int, header: list[str]) -> None:
-        self._console, self._total, self._header = console, total, header
-        self._done = 0
+    def __init__(self, console: Console, total: int, header: list[str], done: int = 0) -> None:
+        self._console, self._total, self._header, self._done = console, total, header, done
 
     @contextlib.contextmanager
     def running(self, case: Case) -> Iterator[None]:
@@ -26,9 +25,9 @@ class Progress:
 
     def finished(self, result: Result) -> None:
         # Held back until now, so that a call which the first case refuses prints its one line and no more.
-        for line in self._header if not self._done else ():
+        for line in self._header:
             self._console.print(Text(harmless(line)), soft_wrap=True)
-        self._done += 1
+        self._header, self._done = [], self._done + 1
         counter = f"[{self._done:{len(str(self._total))}}/{self._total}] "
         outcome = (f"{outcome_label(result):<8}", colour(result))
         seconds = (f" ({result.seconds:.1f} s)", "dim")

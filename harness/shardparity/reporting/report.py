@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardparity.core.errors import UsageError
-from shardparity.core.files import write_atomically
+from shardparity.core.files import explain_unwritable, write_atomically
 from shardparity.core.run import Run
 from shardparity.reporting.comparison import markdown
 from shardparity.reporting.page import page
@@ -26,7 +26,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     try:
         write_atomically(path, _FORMATS[path.suffix.lower()](distinct).encode(errors="backslashreplace"))
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}; name another file") from None
+        raise UsageError(f"cannot write {path}: {explain_unwritable(error, 'name another file')}") from None
 
 
 def require_whole(run: Run) -> None:

@@ -18,7 +18,7 @@ from shardparity.reporting.text import explanation, harmless, headline, outcome_
 from shardparity.session import Session
 
 PlanLike = Plan | Mapping[str, Any] | None
-_NOT_FOR_TESTS = ("models", "profile", "out", "shard", "durations")
+_NOT_FOR_TESTS = ("resume", "failed_in", "models", "profile", "out", "shard", "durations")
 # One session at a time keeps its processes, however many a test module has made.
 _warm: list[Session] = []
 

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardparity.core.errors import UsageError, one_line, some_of
+from shardparity.core.files import explain_unwritable
 from shardparity.core.training import Training
 from shardparity.parallelizers.training import step_folders
 from shardparity.parallelizers.training.merged import mergeable, own_buffers, save_merged
@@ -157,7 +158,7 @@ class Checkpoints:
         except UsageError as error:
             failure = str(error)
         except OSError as error:
-            failure = f"cannot write the checkpoint at {error.filename}: {error.strerror}; choose another folder"
+            failure = f"cannot write {error.filename}: {explain_unwritable(error, 'choose another folder')}"
         if failure := self._weights.from_every_rank(failure)[0]:
             raise UsageError(failure)
 

@@ -10,6 +10,7 @@ import torch
 
 from shardparity.core.case import Case
 from shardparity.core.errors import UsageError
+from shardparity.core.files import explain_unwritable
 from shardparity.core.results import Cost
 
 
@@ -31,7 +32,7 @@ def tracing(case: Case, rank: int) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}; change --traces") from None
+        raise UsageError(f"cannot write to {folder}: {explain_unwritable(error, 'change --traces')}") from None
     with torch.profiler.profile() as profile:
         yield
     profile.export_chrome_trace(str(folder / f"rank{rank}.json"))

@@ -1,25 +1,21 @@
 """Whether a checkpoint's cases will fit in memory, worked out from its config before any weights are read."""
 
-import contextlib
 import math
 import os
-from pathlib import Path
 
-import psutil
 import torch
 
 from shardparity.catalog.build import skeleton
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.errors import UsageError
+from shardparity.core.memory import GIB, free_memory
 from shardparity.ranks.devices import find_devices
 from shardparity.ranks.jobs.models import dtype_of
 
-_GIB = 2**30
-_A_PROCESS = 0.3 * _GIB
+_A_PROCESS = 0.3 * GIB
 # Copies of the weights at the peak, beside the model as it was loaded. Training adds gradients and optimizer states.
 _IN_THE_WIDEST_RUN = {False: 1, True: 8}
 _ON_A_RANK = {False: 1, True: 6}
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def exact_dtypes(cases: list[Case]) -> list[str]:
@@ -44,8 +40,8 @@ def exact_dtypes(cases: list[Case]) -> list[str]:
             )
             fewer = " fewer --checks," if case.check in TRAINING_CHECKS else ""
             raise UsageError(
-                f"{case.check} of {spec.location} needs about {need / _GIB:.1f} GiB for its {count:,} parameters, and "
-                f"{free / _GIB:.1f} GiB are free; use{fewer} --shrink for a tiny model with the same features, or "
+                f"{case.check} of {spec.location} needs about {need / GIB:.1f} GiB for its {count:,} parameters, and "
+                f"{free / GIB:.1f} GiB are free; use{fewer} --shrink for a tiny model with the same features, or "
                 "--layers N for the real weights of the first N layers"
             )
         exact.append(str(dtype).removeprefix("torch."))
@@ -65,11 +61,10 @@ def _places(case: Case) -> list[tuple[int, float]]:
     settings, size = case.settings, case.plan.world_size
     ranks = min(size, int(os.environ.get("LOCAL_WORLD_SIZE") or size))
     if settings.memory:
-        return [(ranks, settings.memory * _GIB)]
-    free = [float(psutil.virtual_memory().available)]
-    for path in _LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            free.append(float(Path(path).read_text()))
+        return [(ranks, settings.memory * GIB)]
     devices = find_devices(settings.device)
     on_device = devices.free_bytes()
-    return [(ranks, min(free)), *([] if on_device is None else [(math.ceil(ranks / len(devices.indices)), on_device)])]
+    return [
+        (ranks, free_memory()),
+        *([] if on_device is None else [(math.ceil(ranks / len(devices.indices)), on_device)]),
+    ]

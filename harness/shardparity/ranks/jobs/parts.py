@@ -12,7 +12,7 @@ from shardparity.compare.observation import Observation
 
 
 class PartKeeper(Onlooker):
-    def __init__(self, folder: str, rank: int) -> None:
+    def __init__(self, folder: Path, rank: int) -> None:
         self._file, self._count = Path(folder, str(rank)), 0
 
     def after_part(self, seen: Observation) -> None:
@@ -23,7 +23,7 @@ class PartKeeper(Onlooker):
             file.write(dumps(dataclasses.replace(seen, values=new)))
 
 
-def kept_parts(folder: str, references: list[Observation]) -> list[Observation]:
+def kept_parts(folder: Path, references: list[Observation]) -> list[Observation]:
     """For each rank, the parts that all of them finished. The reference's later values are not held against them."""
     ranks = [_read(Path(folder, str(rank))) for rank in range(len(references))]
     count = min(len(reference.parts) for reference in references)

@@ -2,9 +2,12 @@
 
 import gc
 import os
+import signal
 import threading
 from importlib import import_module
 
+# Ctrl-C is the main process's to handle. Here it would print the traceback of an import.
+signal.signal(signal.SIGINT, signal.SIG_IGN)
 # Libraries ask whether there is a GPU as they load. Asked the usual way, that starts CUDA, which no fork survives.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 import_module("torch").set_num_threads(1)
@@ -20,6 +23,7 @@ for _module in (
     "shardparity.ranks.jobs.setup",
     "shardparity.ranks.jobs.joining",
     "shardparity.ranks.jobs.reference",
+    "shardparity.ranks.jobs.declining",
     "shardparity.ranks.jobs.twin",
 ):
     import_module(_module)

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -25,25 +26,14 @@ from shardparity.core.results import Cost, Diagnosis, Finding, Outcome, Verdict
 from shardparity.core.spec import Source
 from shardparity.diagnosis.examination import conclude
 from shardparity.diagnosis.symptoms import Symptoms
-from shardparity.parallelizers.protocol import reason_to_decline
 from shardparity.ranks.jobs.control import Reference
-from shardparity.ranks.jobs.models import build_for, dtype_of
+from shardparity.ranks.jobs.models import dtype_of
 from shardparity.ranks.jobs.parts import kept_parts
-from shardparity.ranks.jobs.setup import parallelizer_for
 from shardparity.ranks.jobs.twin import Briefing, Report
 
 Made = TypeVar("Made")
 # Consecutive cases mostly share a model.
 _latest: list[tuple[Any, Reference]] = []
-
-
-def declined(case: Case, registering: dict[str, str]) -> str | None:
-    parallelizer = parallelizer_for(case.settings, registering)
-    # The reference process will want the whole reference anyway. A process forked for this question will not.
-    model = (
-        reference_for(case).model if case.settings.parallelizer == "builtin" else _built(lambda: build_for(case).model)
-    )
-    return reason_to_decline(parallelizer, model, case.plan)
 
 
 def control(case: Case) -> bytes:
@@ -93,7 +83,7 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
     return judged.model_copy(update=facts)
 
 
-def verdict_so_far(case: Case, parts_folder: str) -> Verdict | None:
+def verdict_so_far(case: Case, parts_folder: Path) -> Verdict | None:
     """On the parts of the check that the ranks finished before one failed, if those differ."""
     observations = kept_parts(parts_folder, [baseline.observation for baseline in _baselines(case)])
     judged = _judge(case, observations, None) if observations else None
@@ -136,11 +126,11 @@ def reference_for(case: Case) -> Reference:
     key = (case.spec, case.settings, growth_for(case.plan, case.spec), case.plan.replicas)
     if not (_latest and _latest[0][0] == key):
         _latest.clear()
-        _latest.append((key, _built(lambda: Reference(case))))
+        _latest.append((key, or_unavailable(lambda: Reference(case))))
     return _latest[0][1]
 
 
-def _built(build: Callable[[], Made]) -> Made:
+def or_unavailable(build: Callable[[], Made]) -> Made:
     try:
         return build()
     except (UsageError, UnavailableError, UnsupportedError, torch.OutOfMemoryError):

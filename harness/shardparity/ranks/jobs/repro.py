@@ -17,7 +17,7 @@ from shardparity.checks.preparation import frozen_layer
 from shardparity.compare.mesh import replica_of
 from shardparity.core.case import Case
 from shardparity.core.errors import UsageError
-from shardparity.core.files import fixture_path, write_atomically
+from shardparity.core.files import explain_unwritable, fixture_path, write_atomically
 from shardparity.core.results import Result
 from shardparity.inputs.batch import Arguments
 from shardparity.inputs.derived import prompts
@@ -57,7 +57,7 @@ def write(case: Case, result: Result, code: str | None, folder: Path) -> str:
             text = _template("harness").substitute(found=repr(found), arguments=_arguments(case))
         write_atomically(folder / "repro.py", text.encode())
     except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}; change --repro") from None
+        raise UsageError(f"cannot write to {folder}: {explain_unwritable(error, 'change --repro')}") from None
     return str(folder / "repro.py")
 
 

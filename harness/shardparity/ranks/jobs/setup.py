@@ -14,13 +14,20 @@ from shardparity.parallelizers.loading import as_parallelizer, load_parallelizer
 
 def parallelizer_for(settings: Settings, registering: dict[str, str]) -> Any:
     """Runs the user's code, so it is for processes that will not compute a reference."""
+    import_parallelizer(settings, registering)
+    if settings.handed.parallelizer:
+        return as_parallelizer(settings.parallelizer, pickle.loads(settings.handed.parallelizer))
+    return load_parallelizer(settings.parallelizer)
+
+
+def import_parallelizer(settings: Settings, registering: dict[str, str]) -> None:
+    """The imports alone, so that they can be timed. `parallelizer_for` then finds them done."""
     for name in settings.imports:
         import_user_module(name)
     for name, file in registering.items():
         load_module_file(name, file)
-    if settings.handed.parallelizer:
-        return as_parallelizer(settings.parallelizer, pickle.loads(settings.handed.parallelizer))
-    return load_parallelizer(settings.parallelizer)
+    if ":" in settings.parallelizer and not settings.handed.parallelizer:
+        import_user_module(settings.parallelizer.partition(":")[0])
 
 
 def abilities(settings: Settings, registering: dict[str, str]) -> Abilities:

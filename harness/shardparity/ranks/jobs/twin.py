@@ -122,7 +122,7 @@ def examine(case: Case, parts: int | None) -> bytes:
     return dumps(examination.examine(case.check, take_prepared(), parts))
 
 
-def observe(case: Case, parts_folder: str) -> bytes:
+def observe(case: Case, parts_folder: Path) -> bytes:
     twin, spare = _prepared.pop()
     twin.onlooker = PartKeeper(parts_folder, dist.get_rank())
     with warnings.catch_warnings(record=True) as caught:

@@ -1,0 +1,29 @@
+"""Keeps two runs on one machine from writing one run file."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardparity.core import leftovers
+from shardparity.core.errors import UsageError
+from shardparity.core.files import draft_of
+
+
+@contextlib.contextmanager
+def claiming(path: Path) -> Iterator[None]:
+    """By one of Linux's abstract socket names, which needs no file and goes with its owner. Nothing listens there."""
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(f"\0shardparity-{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()}")
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise UsageError(f"another run is writing {path}; wait for it, or choose another --out") from None
+        leftovers.hold(draft := draft_of(path.resolve()))
+        try:
+            yield
+        finally:
+            leftovers.release(draft)

@@ -1,0 +1,72 @@
+"""What a run takes from an earlier one: the results to go on from, or the failures to run again."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardparity.core.case import Case
+from shardparity.core.errors import UsageError, some_of
+from shardparity.core.merging import first_difference
+from shardparity.core.run import FOLDER, Run
+from shardparity.core.settings import Settings
+
+_NOT_DECIDING = {"out", "resume", "diagnosis", "repro", "traces", "memory", "rank_memory", "timeout", "failed_in"}
+
+
+def open_run(settings: Settings) -> Run:
+    """A new one, or with `resume` the one to go on with, if there is one."""
+    path = (Path(settings.out).expanduser() if settings.out else _newest(FOLDER)) if settings.resume else None
+    earlier = Run.read(path) if path and path.is_file() and path.stat().st_size else None
+    run = Run.start(settings.out)
+    if settings.failed_in and run.path.resolve() == _named(settings.failed_in).resolve():
+        raise UsageError(f"{run.path} would lose its passes to a run of its failures alone; choose another --out")
+    return earlier or run
+
+
+def digest_of(cases: Sequence[Case]) -> str:
+    deciding = cases[0].settings.model_dump(mode="json", exclude=_NOT_DECIDING) if cases else {}
+    return hashlib.sha256(
+        json.dumps([sorted(case.id for case in cases), deciding], sort_keys=True).encode()
+    ).hexdigest()
+
+
+def require_same_run(run: Run, cases: Sequence[Case], environment: Mapping[str, Any]) -> None:
+    """Or one file would hold results of two runs."""
+    if not run.results:
+        return
+    advice = "or drop --resume to start again"
+    is_within = {result.id for result in run.results} <= {case.id for case in cases}
+    if not is_within or run.digest not in (None, digest_of(cases)):
+        raise UsageError(f"{run.path} is of a run with other cases or settings; give the options it had, {advice}")
+    if key := first_difference(run.environment, environment):
+        then, now = run.environment.get(key), environment.get(key)
+        raise UsageError(f"{run.path} has the {key} {then}, and this run {now}; go back to that, {advice}")
+
+
+def failed_cases(cases: Sequence[Case], name: str) -> tuple[list[Case], str]:
+    """Those that were unexpected in a run file, or in a folder's newest, and a line that says so."""
+    run = Run.read(_named(name))
+    failed = {result.id for result in run.results if not result.expected}
+    if not failed:
+        raise UsageError(f"nothing failed in {run.path}; drop --failed-in")
+    if others := sorted(failed - {case.id for case in cases}):
+        raise UsageError(
+            f"{some_of(others)} failed in {run.path}, but not as a case of this call; give the options it had"
+        )
+    line = f"only the {len(failed)} of {len(cases)} cases that failed in {run.path}"
+    return [case for case in cases if case.id in failed], line + ", which was cut short" * (not run.complete)
+
+
+def _named(name: str) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        return path
+    if not (newest := _newest(path)):
+        raise UsageError(f"{path} has no run-*.json; name the run file")
+    return newest
+
+
+def _newest(folder: Path) -> Path | None:
+    return max(folder.glob("run-*.json"), key=lambda path: path.stat().st_mtime, default=None)

@@ -1,0 +1,123 @@
+"""Whatever the code under test does ends as one result, and the next case is none the worse."""
+
+import dataclasses
+import random
+
+import psutil
+import pytest
+
+from shardparity import Plan
+from shardparity.core.results import Outcome
+from shardparity.core.settings import Settings
+from shardparity.ranks import local
+from shardparity.ranks.postmortem import Fate, explain
+from shardparity.ranks.worker import Raised
+from shardparity.session import Session
+
+
+@pytest.fixture
+def unruly(shardparity):
+    def run(split, *more):
+        models = ("--models", "BertModel,BertForMaskedLM", "--checks", "forward")
+        first, second = shardparity("run", *models, "--tp", 2, "--parallelizer", f"unruly:{split}", *more).results
+        assert second["outcome"] == "pass"
+        return first, second
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("split", "cause", "shown"),
+    [
+        ("raising", "rank 1 raised KeyboardInterrupt", "last words"),
+        ("exiting", "rank 1 exited with status 3; rank 0 then lost the connection", "last words"),
+        ("segfaulting", "rank 1 was killed by SIGSEGV; rank 0 then lost the connection", "in segfaulting"),
+        ("killed", "rank 1 was killed by SIGKILL; rank 0 then lost the connection", ""),
+    ],
+)
+def test_a_rank_that_ends_is_named_and_its_echoes_are_not(unruly, split, cause, shown):
+    result, _ = unruly(split)
+    assert (result["outcome"], result["message"][: len(cause)]) == ("error", cause)
+    assert shown in result["details"]
+    assert "by peer" not in result["details"]
+
+
+@pytest.mark.parametrize(
+    ("split", "standings"),
+    [
+        ("spinning", ["rank 1 stood in spinning", "rank 0 stood in all_reduce"]),
+        ("in_another_collective", ["rank 0 stood in all_reduce", "rank 1 stood in recv"]),
+        ("flooding", ["rank 1 stood in flooding", "rank 0 stood in all_reduce"]),
+    ],
+)
+def test_a_hang_shows_every_stack_and_first_the_rank_that_holds_the_others_up(unruly, split, standings):
+    result, _ = unruly(split, "--timeout", 3)
+    assert result["outcome"] == "timeout"
+    assert [
+        part[: len(start)] for part, start in zip(result["message"].split("; ")[1:], standings, strict=True)
+    ] == standings
+    assert result["details"].count("innermost call first") == 2
+    assert ("had printed over" in result["message"]) == (split == "flooding")
+    assert len(result["details"]) < 10_000
+
+
+def test_a_rank_that_is_frozen(unruly):
+    assert "rank 1 did not answer" in unruly("frozen", "--timeout", 3)[0]["message"]
+
+
+def test_a_hang_before_any_rank_starts_keeps_to_the_timeout(unruly):
+    result, _ = unruly("SlowToDecline", "--timeout", 3)
+    assert (result["outcome"], "stood in declines" in result["message"]) == ("timeout", True)
+
+
+@pytest.mark.parametrize("split", ["talkative", "forking"])
+def test_a_right_split_passes_whatever_else_it_does(unruly, split):
+    assert unruly(split)[0]["outcome"] == "pass"
+
+
+def test_a_rank_that_eats_memory_is_stopped_at_its_limit(unruly):
+    result, _ = unruly("eating", "--rank-memory", 1)
+    assert (result["outcome"], "in eating" in result["details"]) == ("error", True)
+    assert result["message"].startswith("rank 1 was stopped for holding")
+    assert "--rank-memory 1" in result["command"]
+
+
+def test_without_a_limit_it_is_stopped_before_the_machine_runs_out(unruly, monkeypatch):
+    """On a machine that is made to look 1.5 GiB from full."""
+
+    def held():
+        return max(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+
+    monkeypatch.setattr(local, "free_memory", lambda with_swap: 1.5 * 2**30 - held())
+    assert "as the machine ran out" in unruly("eating", "--rank-memory", 8)[0]["message"]
+
+
+def test_global_state_that_a_parallelizer_leaves_alters_no_later_result(unruly):
+    (meddled, after), (_, clean) = unruly("meddling"), unruly("forking")
+    assert meddled["outcome"] != "pass"
+    assert (after["error"], after["noise"]) == (clean["error"], clean["noise"])
+
+
+def test_many_ranks_that_fare_alike_are_one_remark():
+    lost = Raised("RuntimeError: Connection closed by peer", "an echo", 1.0, None)
+    fates = [Fate(f"rank {rank}", True, lost) for rank in range(7)]
+    fates.append(Fate("rank 7", True, dataclasses.replace(lost, summary="ValueError", traceback="the cause", time=2.0)))
+    error = explain(fates, 1)
+    assert str(error) == "rank 7 raised ValueError; rank 0, rank 1, rank 2 and 4 more then lost the connection"
+    assert error.details == "rank 7: the cause"
+
+
+def test_the_same_seed_gives_the_same_results_in_any_order(folder):
+    """Reformer draws random numbers, and BERT's classifier writes into its config."""
+    models, checks = ("BertForSequenceClassification", "ReformerModel"), ("forward", "gradients")
+    with Session(Settings(models=models, checks=checks, seed=7)) as session:
+        cases = session.select().cases
+        cases += [dataclasses.replace(case, plan=Plan(tp=2)) for case in cases]
+        first = {case.id: session.run(case) for case in cases}
+    assert {result.outcome for result in first.values()} == {Outcome.PASS}
+    random.Random(0).shuffle(cases)
+    with Session(cases[0].settings) as session:
+        for case in cases:
+            results = (first[case.id], session.run(case))
+            one, other = (result.model_dump(exclude={"seconds", "cost"}) for result in results)
+            assert one == other

@@ -47,23 +47,25 @@ def observe(subject: Subject) -> Observation:
     )
     if isinstance(blank, PreTrainedModel) and not merges:
         warnings.warn("the twin is no transformers model, so no merged form was saved", ParityWarning, stacklevel=1)
-        seen.elsewhere.add("lost by from_pretrained")
     if merges:
         first.trainer.save_pretrained(subject.folder / "merged")
     # A checkpoint that is written in the background must hold the step that it was taken at, and not this one.
     first.step(saved_at)
     first.trainer.wait()
     seen.values["checkpoints kept"] = str([number for number, place in enumerate(places) if place.exists()])
-    if merges:
+    # What is loaded unsplit is the same on any rank, so the first and the last share that work.
+    if merges and subject.is_first_rank:
         folders = [subject.folder / "merged", *(places[-1:] if training.save_merged else [])]
         losses = {lost_by_from_pretrained(blank, folder, saved) for folder in folders}
         seen.values["lost by from_pretrained"] = max(losses, key=lambda lost: lost != subject.script["lost"])
+    else:
+        seen.elsewhere.add("lost by from_pretrained")
     subject.keep(seen)
     del first
 
     plans = {"unsplit": Plan(), "under another plan": subject.another_plan(blank), "under the same plan": None}
     for name, plan in plans.items():
-        if name == "under another plan" and plan is None:
+        if (name == "under another plan" and plan is None) or (name == "unsplit" and not subject.is_last_rank):
             seen.elsewhere.add(f"changed by loading {name}")
             continue
         learner = Learner(subject, copy_of(blank), mixed=True, plan=plan)

@@ -108,6 +108,10 @@ class Subject:
         return False
 
     @property
+    def is_first_rank(self) -> bool:
+        return True
+
+    @property
     def is_last_rank(self) -> bool:
         return True
 

@@ -93,6 +93,10 @@ class Twin(Subject):
         return bool((plan or self.context.plan).degrees)
 
     @property
+    def is_first_rank(self) -> bool:
+        return dist.get_rank() == 0
+
+    @property
     def is_last_rank(self) -> bool:
         return dist.get_rank() == dist.get_world_size() - 1
 

@@ -1,5 +1,6 @@
 """Writes a split model as one checkpoint that plain `from_pretrained` loads."""
 
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardparity import compat
+from shardparity.compare.messages import dumps
 from shardparity.core.errors import UsageError
 from shardparity.parallelizers.training.weights import Weights, plain_name
 
@@ -49,13 +51,14 @@ def save_merged(model: nn.Module, weights: Weights, folder: str | Path, **option
     names = weights.from_every_rank(list(own))
     rank = torch.distributed.get_rank() if weights.distributed else 0
     earlier = {name for held in names[:rank] for name in held}
-    parts: Any = [own] * len(names) if rank == 0 else None
+    sent: Any = [b""] * len(names) if rank == 0 else None
     if weights.distributed:
-        torch.distributed.gather_object({name: own[name] for name in own.keys() - earlier}, parts, dst=0)
+        torch.distributed.gather_object(dumps({name: own[name] for name in own.keys() - earlier if rank}), sent, dst=0)
 
     failure: Exception | None = None
     try:
         if rank == 0:
+            parts = [own, *map(pickle.loads, sent[1:])]
             _write(pretrained, {name: tensor for part in parts for name, tensor in part.items()}, folder, options)
     except Exception as error:
         failure = error

@@ -1,5 +1,6 @@
 """How the ranks of a pool find each other."""
 
+import contextlib
 import os
 import socket
 from datetime import timedelta
@@ -44,4 +45,7 @@ def _join(store: Store, folder: str, size: int, device: str) -> None:
     backend = "gloo" if len(places) < size else str(dist.get_default_backend_for_device(devices.type))
     if backend == "gloo" and devices.type != "cpu":
         stage_through_host(torch._C._dispatch_key_for_device(devices.type))
+    # Woken by a message, gloo's thread would take the core from the holder of its lock, and spin on that lock.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)

@@ -34,9 +34,10 @@ def usual_test(rank: int, case: Case, folder: str) -> None:
 
 def main() -> None:
     began = time.monotonic()
-    with Session(Settings(profile="full", checks=("forward",))) as session:
-        core = {spec for family in session.families((), core_only=True) for spec in family}
-        cases = [case for case in session.select().cases if case.spec in core and case.plan in PLANS]
+    with Session(Settings()) as session:
+        core = [spec.class_name for family in session.families((), core_only=True) for spec in family]
+    with Session(Settings(models=core, profile="full", checks=("forward",))) as session:
+        session.look_ahead(cases := [case for case in session.select().cases if case.plan in PLANS])
         outcomes = Counter(str(session.run(case).outcome) for case in cases)
     ours = len(cases) / (time.monotonic() - began) * 60
 

@@ -121,3 +121,14 @@ def test_the_same_seed_gives_the_same_results_in_any_order(folder):
             results = (first[case.id], session.run(case))
             one, other = (result.model_dump(exclude={"seconds", "cost"}) for result in results)
             assert one == other
+
+
+def test_looking_ahead_changes_no_result_even_if_it_kills_a_worker(folder):
+    with Session(Settings(models=("BertModel", "GPT2Model", "T5Model"), checks=("forward",))) as session:
+        cases = session.select().cases
+        plain = [session.run(case) for case in cases]
+        session.look_ahead(cases)
+        ahead = [session.run(cases[0])]
+        session._runner._ranks._workers[0].kill()
+        ahead += map(session.run, cases[1:])
+    assert [(each.outcome, each.error) for each in ahead] == [("pass", each.error) for each in plain]

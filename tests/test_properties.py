@@ -186,7 +186,7 @@ def test_a_tensor_arrives_as_it_was_sent(shape, dtype):
 
 
 def test_a_quick_copy_is_a_deep_copy():
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2), nn.Conv1d(1, 1, 1))
     model[2].weight, model[0].log = model[0].weight, []
     model[2].log, model[2].peers, model[2].call = model[0].log, [model[0]], model[1].forward
     copied = copy_of(model)

@@ -122,11 +122,15 @@ class PytestRun:
             return
         order = {case.id: index for index, case in enumerate(self._selection.cases)}
         ours = [item for item in items if item.get_closest_marker("parity")]
-        cases: dict[pytest.Item, Any] = {
-            item: getattr(getattr(item, "callspec", None), "params", {}).get("case") for item in ours
-        }
+        cases = {item: _case_of(item) for item in ours}
         kept = sorted((item for item in ours if isinstance(cases[item], Case)), key=lambda item: order[cases[item].id])
         items[:] = [item for item in items if item not in cases] + kept
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """An xdist worker does not know which cases it will get, and has no idle core."""
+        if isinstance(self._selection, Selection) and not hasattr(self._config, "workerinput"):
+            cases = (case for case in map(_case_of, session.items) if isinstance(case, Case))
+            self._session.look_ahead([case for case in cases if case.id not in self._kept])
 
     def pytest_report_collectionfinish(self) -> list[str]:
         refused = isinstance(self._selection, UsageError) and self._config.getoption("collectonly")
@@ -160,3 +164,7 @@ class PytestRun:
         for name in ("dsession", "session"):
             if running := self._config.pluginmanager.get_plugin(name):
                 running.shouldstop = "shardparity refused the call"
+
+
+def _case_of(item: pytest.Item) -> Any:
+    return getattr(getattr(item, "callspec", None), "params", {}).get("case")

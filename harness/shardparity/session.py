@@ -89,6 +89,10 @@ class Session:
         with _setting_up():
             return list(self._runner.ask(".parallelizers.listing:policy_roles", self.settings.imports))
 
+    def look_ahead(self, cases: list[Case]) -> None:
+        """Says which cases are to be run, and in what order, so that idle workers can begin on the next."""
+        self._runner.look_ahead(cases)
+
     def run(self, case: Case) -> Result:
         result = self.expectations.judge(self._runner.run(case), self.environment)
         if not result.expected:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict
+from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
@@ -15,18 +16,21 @@ _WAYS_TO_DIFFER = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__"
 def copy_of(model: Model, instead: dict[int, Any] | None = None) -> Model:
     """`instead` gives, by an object's id, what the copy has in its place."""
     memo = dict(instead or {})
-    modules = list(model.modules())
-    if not all(map(_is_copied_plainly, set(map(type, modules)))):
-        return copy.deepcopy(model, memo)
-    modules = [module for module in modules if id(module) not in memo]
-    memo |= {id(module): object.__new__(type(module)) for module in modules}
+    modules, waiting = [], list[Any]([model])
+    while waiting:
+        module = waiting.pop()
+        # A module with its own way to be copied is left to that, with all that it holds.
+        if module is not None and id(module) not in memo and _is_copied_plainly(module.__class__):
+            memo[id(module)] = object.__new__(type(module))
+            modules.append(module)
+            waiting += module._modules.values()
     for module in modules:
         state = nn.Module.__getstate__(module)
         vars(memo[id(module)]).update({name: _copied(value, memo) for name, value in state.items()})
-    copied: Model = memo[id(model)]
-    return copied
+    return copy.deepcopy(model, memo)
 
 
+@cache
 def _is_copied_plainly(kind: Any) -> bool:
     return all(getattr(kind, name, None) is getattr(nn.Module, name, None) for name in _WAYS_TO_DIFFER)
 

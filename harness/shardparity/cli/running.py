@@ -74,8 +74,9 @@ def _run_cases(session: Session, record: Run, model: str | None, class_name: str
     header += [f"config: {settings.config_file}"] if settings.config_file else []
     header += [f"resuming {record.path}, which has {len(done)} of the results"] if settings.resume else []
     progress = Progress(terminal, len(selection.cases), header, len(done))
+    session.look_ahead(cases := [case for case in selection.cases if case.id not in done])
     try:
-        for case in (case for case in selection.cases if case.id not in done):
+        for case in cases:
             with progress.running(case):
                 record.add(session.run(case))
             progress.finished(record.results[-1])

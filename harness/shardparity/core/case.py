@@ -69,6 +69,12 @@ class Case:
         )
 
     @property
+    def control_key(self) -> tuple[Any, ...]:
+        """Cases of one run that differ in this cannot share the unsplit model's runs."""
+        microbatches = self.plan.microbatches_a_pass if self.check in TRAINING_CHECKS else 1
+        return self.spec, self.plan.replicas, self.check, microbatches
+
+    @property
     def file_name(self) -> str:
         stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{self.spec.class_name}-{self.plan}-{self.check}")[:100]
         return f"{stem}-{zlib.crc32(self.id.encode()):08x}"

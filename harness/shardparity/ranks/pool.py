@@ -35,6 +35,7 @@ class Pool:
         self.folder = leftovers.new_folder()
         self._workers: list[Any] = []
         self._first_memory: int | None = None
+        self.is_busy = False
         try:
             for index, name in enumerate(names):
                 own = {} if first_device is None else {"SHARDPARITY_DEVICE": str(first_device + index)}
@@ -57,8 +58,22 @@ class Pool:
 
     def run(self, job: str, *arguments: Any, timeout: float) -> list[Any]:
         """`job` is `module:function`, with a leading dot for our own modules. Returns each worker's answer."""
+        self.begin(job, *arguments)
+        return self.finish(timeout)
+
+    def begin(self, job: str, *arguments: Any) -> None:
+        """The first half of `run`. No other job may begin before `finish`."""
         try:
-            return self._run(pickle.dumps((job, arguments)), timeout)
+            request, self.is_busy = pickle.dumps((job, arguments)), True
+            for worker in self._workers:
+                worker.send(request)
+        except BaseException as error:
+            self._give_up(error)
+
+    def finish(self, timeout: float) -> list[Any]:
+        self.is_busy = False
+        try:
+            return self._await(timeout)
         except BaseException as error:
             self._give_up(error)
 
@@ -84,9 +99,7 @@ class Pool:
             self.close()
         raise error
 
-    def _run(self, request: bytes, timeout: float) -> list[Any]:
-        for worker in self._workers:
-            worker.send(request)
+    def _await(self, timeout: float) -> list[Any]:
         fates = {worker: Fate(worker.name) for worker in self._workers}
         replies: dict[Any, Any] = {}
         deadline = time.monotonic() + timeout

@@ -19,6 +19,7 @@ from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
 from shardparity.ranks.cluster import Cluster
 from shardparity.ranks.leases import first_device, leasing
+from shardparity.ranks.lookahead import Lookahead
 from shardparity.ranks.pool import Pool, start_here
 from shardparity.ranks.postmortem import JobFailedError
 
@@ -39,6 +40,7 @@ class Runner:
         self._reference: Pool | None = None
         self._ranks: Pool | None = None
         self._reference_device = cluster.launch.device if cluster else None
+        self._ahead = Lookahead()
         self._reasons: dict[tuple[ModelSpec, Plan], str | None] = {}
 
     def ask(self, job: str, *arguments: Any) -> Any:
@@ -46,9 +48,20 @@ class Runner:
         return self._reference_pool().run(job, *arguments, timeout=self._setup_seconds)[0]
 
     def _reference_pool(self) -> Pool:
+        self._settle(self._reference)
         if not (self._reference and self._reference.size):
             self._reference = Pool(["the reference process"], first_device=self._reference_device)
         return self._reference
+
+    def _settle(self, pool: Pool | None) -> None:
+        """A worker that dies over a later case's work is replaced, and that case will find the cause."""
+        if pool and pool.size and pool.is_busy:
+            with contextlib.suppress(JobFailedError):
+                pool.finish(self._setup_seconds)
+
+    def look_ahead(self, cases: list[Case]) -> None:
+        """On the CPU alone. On an accelerator, the unsplit model would compute beside the case that is being timed."""
+        self._ahead = Lookahead(cases if self.environment["device"] == "cpu" and not self._cluster else ())
 
     @cached_property
     def environment(self) -> dict[str, Any]:
@@ -128,10 +141,14 @@ class Runner:
             return Verdict(outcome=Outcome.UNSUPPORTED, message=reason)
         with temporary_folder() as parts:
             briefing = self.ask(".ranks.jobs.reference:control", case)
+            if later := self._ahead.control_during(case):
+                self._reference_pool().begin(".ranks.jobs.ahead:control", later)
             try:
                 answers = self.on_ranks(".ranks.jobs.twin:observe", case, parts, briefing)
             except (JobFailedError, MissingError, UnsupportedError) as error:
                 return _cut_short(error, self.ask(".ranks.jobs.reference:verdict_so_far", case, parts))
+        if (later := self._ahead.model_after(case)) and self._ranks and self._ranks.size:
+            self._ranks.begin(".ranks.jobs.ahead:model", later)
         verdict: Verdict = self.ask(".ranks.jobs.reference:verdict", case, answers)
         return verdict
 
@@ -185,6 +202,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _ranks_for(self, size: int) -> Iterator[Pool]:
+        self._settle(self._ranks)
         if not (self._ranks and self._ranks.size == size and self._ranks.is_fit()):
             if self._ranks:
                 self._ranks.close()

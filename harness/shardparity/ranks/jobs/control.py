@@ -58,7 +58,7 @@ class Reference:
         self._spec, self._settings, self._replicas = case.spec, case.settings.for_checks(), case.plan.replicas
         self._methods = case.methods
         self._dtype, self.device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
-        self._controls: dict[tuple[str, int], Control] = {}
+        self._controls: dict[tuple[Any, ...], Control] = {}
         built = build_for(case)
         self.model, self._own_inputs = built.model, built.own_inputs
         self.batch = self._make_batch(self._settings.seed, self._settings.samples)
@@ -69,11 +69,12 @@ class Reference:
             self.notes.append(f"a plain load changes these, so both models start so: {some_of(list(self.settled))}")
 
     def control(self, case: Case) -> Control:
-        key = (case.check, case.plan.microbatches_a_pass if case.check in TRAINING_CHECKS else 1)
+        key = case.control_key
         if key not in self._controls:
             is_cpu = self.device.type == "cpu" and not self._settings.simulate
             # A real model's baselines are large, and a check's cases come together.
-            self._controls = {key: self._take_control(case, key[1]) if is_cpu else self._beside_the_cpu(case, key[1])}
+            self._controls = dict(list(self._controls.items())[-1:] if case.spec.is_tiny else ())
+            self._controls[key] = (self._take_control if is_cpu else self._beside_the_cpu)(case, key[-1])
         return self._controls[key]
 
     def _take_control(self, case: Case, microbatches: int, device: torch.device | None = None) -> Control:

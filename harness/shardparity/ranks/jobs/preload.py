@@ -23,6 +23,7 @@ for _module in (
     "shardparity.ranks.jobs.setup",
     "shardparity.ranks.jobs.joining",
     "shardparity.ranks.jobs.reference",
+    "shardparity.ranks.jobs.ahead",
     "shardparity.ranks.jobs.declining",
     "shardparity.ranks.jobs.twin",
 ):

@@ -32,7 +32,7 @@ from shardparity.ranks.jobs.parts import kept_parts
 from shardparity.ranks.jobs.twin import Briefing, Report
 
 Made = TypeVar("Made")
-# Consecutive cases mostly share a model.
+# Consecutive cases mostly share a model. Of tiny ones, the next is built while the last is still needed.
 _latest: list[tuple[Any, Reference]] = []
 
 
@@ -124,10 +124,10 @@ def _judge(case: Case, observations: list[Observation], doubt: str | None) -> Ve
 
 def reference_for(case: Case) -> Reference:
     key = (case.spec, case.settings, growth_for(case.plan, case.spec), case.plan.replicas)
-    if not (_latest and _latest[0][0] == key):
-        _latest.clear()
-        _latest.append((key, or_unavailable(lambda: Reference(case))))
-    return _latest[0][1]
+    if not (found := next((each for each in _latest if each[0] == key), None)):
+        _latest[:] = [each for each in _latest[-1:] if case.spec.is_tiny and each[0][0].is_tiny]
+        _latest.append(found := (key, or_unavailable(lambda: Reference(case))))
+    return found[1]
 
 
 def or_unavailable(build: Callable[[], Made]) -> Made:

@@ -148,3 +148,12 @@ def test_list_takes_filters(shardparity):
     assert listed("--task", "time-series-prediction") == ["timesfm", "timesfm2_5"]
     assert listed("--match", "OLMO", "--task", "causal-lm", "--only", "ep") == ["flex_olmo", "olmoe"]
     assert "did you mean 'uncovered'" in shardparity("list", "--only", "uncoverd").err
+
+
+@pytest.mark.parametrize(
+    ("model", "axis", "check"),
+    [("T5Gemma2ForConditionalGeneration", "--tp", "gradients"), ("RfDetrForObjectDetection", "--fsdp", "forward")],
+    ids=["an embedding that treats one id apart", "an output that is a view of a weight"],
+)
+def test_what_the_built_in_splits_must_allow_for(shardparity, model, axis, check):
+    assert shardparity("check", model, axis, 2, "--checks", check).outcomes == ["pass"]

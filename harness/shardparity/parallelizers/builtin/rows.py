@@ -47,6 +47,11 @@ def look_up(layer: EndLayer, forward: Forward, ids: torch.Tensor, rows: range, t
     absent = (ids < rows.start) | (ids >= rows.stop)
     padding: Any = layer.module.padding_idx
     own_padding = padding - rows.start if padding is not None and padding in rows else None
-    with using_weights(table), using_attributes([(layer.module, "padding_idx", own_padding)]):
+    shifted: list[Any] = [(layer.module, "padding_idx", own_padding)]
+    # A table may treat some ids apart, as T5Gemma 2's does the end of an image.
+    for name, special in vars(layer.module).items():
+        if name.endswith(("_token_index", "_token_id")) and type(special) is int:
+            shifted.append((layer.module, name, special - rows.start if special in rows else -1))
+    with using_weights(table), using_attributes(shifted):
         output = forward((ids - rows.start).masked_fill(absent, 0))
     return with_first(output, first_of(output).masked_fill(absent[..., None], 0))

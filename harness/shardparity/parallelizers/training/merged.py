@@ -58,7 +58,7 @@ def save_merged(model: nn.Module, weights: Weights, folder: str | Path, **option
     failure: Exception | None = None
     try:
         if rank == 0:
-            parts = [own, *map(pickle.loads, sent[1:])]
+            parts: list[Any] = [own, *map(pickle.loads, sent[1:])]
             _write(pretrained, {name: tensor for part in parts for name, tensor in part.items()}, folder, options)
     except Exception as error:
         failure = error

@@ -11,6 +11,7 @@ from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_leaves, tree_map
 
 from shardparity.catalog.ends import Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
@@ -36,6 +37,7 @@ def shard_fully(model: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh,
             shard_placement_fn=partial(_placement, size),
             ignored_params=replicated,
         )
+        undo.callback(module.register_forward_hook(_without_views_of_weights, prepend=True).remove)
     if hasattr(model, "generate"):
         # It calls the encoder alone, which needs the weights that are gathered for the model.
         undo.callback(partial(_restore_method, model, "generate", vars(model).get("generate")))
@@ -49,6 +51,17 @@ def shard_fully(model: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh,
     kept = [weight for weight in weights if weight in replicated]
     axes = [Ranks(group) for group in mesh.get_all_groups()]
     average_gradients(kept, axes, undo)
+
+
+def _without_views_of_weights(module: nn.Module, _: Any, output: Any) -> Any:
+    """FSDP2 is about to free the gathered weights, and reading a view of one would then crash the process."""
+
+    def is_a_view(leaf: Any) -> bool:
+        return isinstance(leaf, nn.Parameter) or isinstance(getattr(leaf, "_base", None), nn.Parameter)
+
+    if not any(map(is_a_view, tree_leaves(output))):
+        return None
+    return tree_map(lambda leaf: leaf.clone() if is_a_view(leaf) else leaf, output)
 
 
 def _recovering(model: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,31 @@
+"""What is installed runs the main job from an empty folder, with nothing of the checkout."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_runs_outside_the_checkout(folder, project_root, way):
+    def python(*words, **options):
+        return subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True, text=True, **options)
+
+    source = f"git+{project_root.as_uri()}"
+    if way == "wheel":
+        python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", project_root)
+        (source,) = (folder / "dist").iterdir()
+    python("-m", "pip", "install", "--no-deps", "--target", "site", source)
+    (empty := folder / "empty").mkdir()
+    there = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(folder / "site"), "HF_HUB_OFFLINE": "1"}}
+
+    where = "from shardparity.core.files import fixture_path; print(fixture_path('shrink.toml'))"
+    assert python("-c", where, **there).stdout.startswith(str(folder / "site"))
+    python("-m", "shardparity", "run", "--shard", "1/10", "--strict", "--out", "run.json", **there)
+    assert {result["outcome"] for result in json.loads((empty / "run.json").read_text())["results"]} == {"pass"}
+    python("-m", "shardparity", "report", "run.json", "--out", "report.html", **there)
+    assert "<script" in (empty / "report.html").read_text()

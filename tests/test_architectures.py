@@ -157,3 +157,9 @@ def test_list_takes_filters(shardparity):
 )
 def test_what_the_built_in_splits_must_allow_for(shardparity, model, axis, check):
     assert shardparity("check", model, axis, 2, "--checks", check).outcomes == ["pass"]
+
+
+def test_a_type_that_is_not_covered_says_why_in_words(shardparity):
+    result = shardparity("check", "TvpModel", "--checks", "forward").result
+    assert result["outcome"] == "unavailable"
+    assert result["message"].startswith("its visual prompt is larger than a tiny image; the unsplit model")

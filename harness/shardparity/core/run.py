@@ -65,6 +65,8 @@ class Run:
         text = decode_text(data, str(path))
         try:
             document = json.loads(text)
+            if type(document["schema"]) is not int:
+                raise ValueError
             if document["schema"] != SCHEMA:
                 raise UsageError(
                     f"{path} has schema {document['schema']!r:.20}, not {SCHEMA}; upgrade shardparity to read it"
@@ -83,7 +85,7 @@ class Run:
         except (ValueError, KeyError, TypeError) as error:
             if (
                 isinstance(error, json.JSONDecodeError)
-                and '"schema"' in text[:40]
+                and text.startswith('{\n "schema"')
                 and not text.endswith(("\n}", "\n}\n"))
             ):
                 raise UsageError(f"{path} is truncated; copy or download the whole run file again") from None

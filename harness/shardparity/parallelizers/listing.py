@@ -9,6 +9,7 @@ from shardparity.compare.observation import flatten
 from shardparity.core.coverage import Coverage, TensorCoverage
 from shardparity.core.errors import PlanError, UnavailableError, UsageError, one_line
 from shardparity.core.importing import import_user_module
+from shardparity.core.obstacles import explained
 from shardparity.core.plan import AXES, Plan
 from shardparity.core.spec import ModelSpec
 from shardparity.inputs.make import make_batch
@@ -34,7 +35,7 @@ def coverage(specs: list[ModelSpec], imports: tuple[str, ...], with_tensor: bool
             if isinstance(error, UnavailableError)
             else f"its tiny model cannot be built: {one_line(error, 200)}"
         )
-        return Coverage(tuple(specs), reason)
+        return Coverage(tuple(specs), explained(first, reason))
     declined = {axis: why for axis in AXES if (why := _declined(model, axis))}
     return Coverage(
         tuple(specs), None, has_recipe, declined, tuple(notes), _tensor_coverage(specs) if with_tensor else None

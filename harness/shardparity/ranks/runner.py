@@ -13,6 +13,7 @@ from shardparity.core.errors import MissingError, PlanError, UnavailableError, U
 from shardparity.core.importing import registering_modules
 from shardparity.core.leftovers import temporary_folder
 from shardparity.core.memory import free_memory
+from shardparity.core.obstacles import explained
 from shardparity.core.plan import Plan
 from shardparity.core.results import Finding, Outcome, Result, Verdict
 from shardparity.core.settings import Settings
@@ -95,7 +96,7 @@ class Runner:
             with self._leased(case.plan.world_size):
                 verdict = self._decide(case)
         except UnavailableError as error:
-            verdict = Verdict(outcome=Outcome.UNAVAILABLE, message=str(error))
+            verdict = Verdict(outcome=Outcome.UNAVAILABLE, message=explained(case.spec, str(error)))
         except UnsupportedError as error:
             verdict = Verdict(outcome=Outcome.UNSUPPORTED, message=str(error))
         except JobFailedError as error:

@@ -150,10 +150,21 @@ def test_list_takes_filters(shardparity):
     assert "did you mean 'uncovered'" in shardparity("list", "--only", "uncoverd").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "axis", "check"),
-    [("T5Gemma2ForConditionalGeneration", "--tp", "gradients"), ("RfDetrForObjectDetection", "--fsdp", "forward")],
-    ids=["an embedding that treats one id apart", "an output that is a view of a weight"],
+    [
+        ("T5Gemma2ForConditionalGeneration", "--tp", "gradients"),
+        ("RfDetrForObjectDetection", "--fsdp", "forward"),
+        ("SpeechT5ForSpeechToText", "--tp", "gradients"),
+        ("SwitchTransformersForConditionalGeneration", "--fsdp", "gradients"),
+    ],
+    ids=[
+        "an embedding that treats one id apart",
+        "an output that is a view of a weight",
+        "a bias that all heads read",
+        "an expert that one replica does not use",
+    ],
 )
 def test_what_the_built_in_splits_must_allow_for(shardparity, model, axis, check):
     assert shardparity("check", model, axis, 2, "--checks", check).outcomes == ["pass"]

@@ -27,7 +27,7 @@ def shard_fully(model: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh,
     """
     weights = slots_of(model)
     size = mesh.size(mesh.ndim - 1)
-    replicated = {weight for weight in weights if _axis_to_shard(weight, size) is None}
+    replicated = {weight for weight in weights if _axis_to_shard(weight, size) is None} | _in_separate_experts(model)
     before = {module: (type(module), set(vars(module))) for module in model.modules()}
     for module in (*_without_ties(layers, weights), model):
         fully_shard(
@@ -51,6 +51,12 @@ def shard_fully(model: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh,
     kept = [weight for weight in weights if weight in replicated]
     axes = [Ranks(group) for group in mesh.get_all_groups()]
     average_gradients(kept, axes, undo)
+
+
+def _in_separate_experts(model: nn.Module) -> set[nn.Parameter]:
+    """FSDP2 needs the same weights to get gradients on every replica, and an expert that gets no token has none."""
+    banks = (module for path, module in model.named_modules() if path.rpartition(".")[2] == "experts")
+    return {weight for bank in banks if isinstance(bank, nn.ModuleList | nn.ModuleDict) for weight in bank.parameters()}
 
 
 def _without_views_of_weights(module: nn.Module, _: Any, output: Any) -> Any:

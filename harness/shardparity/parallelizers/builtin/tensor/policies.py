@@ -99,6 +99,15 @@ _ATTENTION = (
         "albert", _BERT_QKV, "dense", heads="num_attention_heads", divide="all_head_size", outer={"LayerNorm": _NORM}
     ),
     _attention(
+        "speecht5",
+        _PROJ_QKV,
+        "out_proj",
+        classes="SpeechT5*",
+        **_GROUPED,
+        reshapes_to_input=True,
+        common="position_bias",
+    ),
+    _attention(
         "bart",
         _PROJ_QKV,
         "out_proj",

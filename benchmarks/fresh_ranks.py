@@ -11,7 +11,7 @@ from shardparity.session import Session
 
 PLANS = (Plan(pp=2), Plan(tp=2))
 # Odd, so that the sample has both plans. All the cases would take more than an hour.
-EVERY = 75
+EVERY = 45
 
 
 def usual_test(rank: int, case: Case, folder: str) -> None:
@@ -39,6 +39,7 @@ def main() -> None:
     with Session(Settings(models=core, profile="full", checks=("forward",))) as session:
         session.look_ahead(cases := [case for case in session.select().cases if case.plan in PLANS])
         outcomes = Counter(str(session.run(case).outcome) for case in cases)
+    assert outcomes.keys() == {"pass"}, outcomes
     ours = len(cases) / (time.monotonic() - began) * 60
 
     from torch.multiprocessing import spawn

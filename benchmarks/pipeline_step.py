@@ -4,6 +4,7 @@ Both run GPipe on the same weights and cut. The head is untied, since the tracer
 """
 
 import copy
+import math
 import statistics
 import sys
 import tempfile
@@ -78,7 +79,7 @@ def measure(rank: int, folder: str, size: str) -> None:
             seconds[name].append(time.monotonic() - began)
     ours, theirs = (statistics.median(each[1:]) for each in seconds.values())
     if rank:
-        print(f"the last step's losses: {losses}")
+        assert math.isclose(*losses.values(), rel_tol=1e-4), losses
         print(f"built in {ours:.3f} s, traced {theirs:.3f} s, ratio: {ours / theirs:.2f}")
     dist.destroy_process_group()
 

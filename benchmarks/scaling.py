@@ -31,11 +31,14 @@ def measure(models: list[str]) -> tuple[float, float]:
             peak = max(peak, memory_of(run))
             time.sleep(0.5)
     seconds = time.monotonic() - began
-    print(f"{len(models)} cases: status {run.returncode}, {seconds:.1f} s, at most {peak / 2**20:.0f} MiB")
+    assert run.returncode == 0
+    print(f"{len(models)} cases: {seconds:.1f} s, at most {peak / 2**20:.0f} MiB")
     return seconds, peak
 
 
 if __name__ == "__main__":
     names = [spec.class_name for spec in core_specs()][:COUNT]
-    few, many = measure(names[::10]), measure(names)
+    one, few, many = measure(names[:1]), measure(names[::10]), measure(names)
     print(f"ratio: {many[0] / few[0]:.1f} in time, {many[1] / few[1]:.2f} in memory")
+    among_few, among_many = (few[0] - one[0]) / (COUNT // 10 - 1), (many[0] - one[0]) / (COUNT - 1)
+    print(f"without the start, a case takes {among_few:.2f} s and {among_many:.2f} s")

@@ -158,12 +158,14 @@ def test_list_takes_filters(shardparity):
         ("RfDetrForObjectDetection", "--fsdp", "forward"),
         ("SpeechT5ForSpeechToText", "--tp", "gradients"),
         ("SwitchTransformersForConditionalGeneration", "--fsdp", "gradients"),
+        ("SqueezeBertForMaskedLM", "--fsdp", "forward"),
     ],
     ids=[
         "an embedding that treats one id apart",
         "an output that is a view of a weight",
         "a bias that all heads read",
         "an expert that one replica does not use",
+        "a layer that is called past its hooks",
     ],
 )
 def test_what_the_built_in_splits_must_allow_for(shardparity, model, axis, check):

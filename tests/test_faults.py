@@ -9,7 +9,7 @@ import pytest
 from shardparity import Plan
 from shardparity.core.results import Outcome
 from shardparity.core.settings import Settings
-from shardparity.ranks import local
+from shardparity.ranks import local, runner
 from shardparity.ranks.postmortem import Fate, explain
 from shardparity.ranks.worker import Raised
 from shardparity.session import Session
@@ -32,6 +32,8 @@ def unruly(shardparity):
         ("raising", "rank 1 raised KeyboardInterrupt", "last words"),
         ("exiting", "rank 1 exited with status 3; rank 0 then lost the connection", "last words"),
         ("segfaulting", "rank 1 was killed by SIGSEGV; rank 0 then lost the connection", "in segfaulting"),
+        ("crashing_behind_a_skip", "rank 1 was killed by SIGSEGV", "in segfaulting"),
+        ("BrokenOnce", "rank 1 raised RuntimeError: loading it failed", "in __init__"),
         ("killed", "rank 1 was killed by SIGKILL; rank 0 then lost the connection", ""),
     ],
 )
@@ -82,6 +84,16 @@ def test_a_rank_that_eats_memory_is_stopped_at_its_limit(unruly):
     assert "--rank-memory 1" in result["command"]
 
 
+def test_what_a_rank_starts_counts_towards_its_memory(unruly):
+    assert "rank 1 was stopped for holding" in unruly("eating_in_a_child", "--rank-memory", 1)[0]["message"]
+
+
+def test_a_parallelizer_that_hangs_as_it_is_made_is_refused(shardparity, monkeypatch):
+    monkeypatch.setattr(runner, "IMPORT_SECONDS", 1)
+    run = shardparity("check", "BertModel", "--parallelizer", "unruly:NeverMade", "--timeout", 1)
+    assert (run.status, "stood in __init__" in run.err) == (2, True)
+
+
 def test_without_a_limit_it_is_stopped_before_the_machine_runs_out(unruly, monkeypatch):
     """On a machine that is made to look 1.5 GiB from full."""
 
@@ -129,6 +141,7 @@ def test_looking_ahead_changes_no_result_even_if_it_kills_a_worker(folder):
         plain = [session.run(case) for case in cases]
         session.look_ahead(cases)
         ahead = [session.run(cases[0])]
-        session._runner._ranks._workers[0].kill()
+        (worker := session._runner._ranks._workers[0]).kill()
+        worker.process.join()
         ahead += map(session.run, cases[1:])
     assert [(each.outcome, each.error) for each in ahead] == [("pass", each.error) for each in plain]

@@ -96,7 +96,7 @@ def test_only_the_same_run_is_resumed(shardparity, folder):
     assert shardparity(*call).status == 0
     kept = (folder / "first.json").read_bytes()
     assert (shardparity(*call).status, (folder / "first.json").read_bytes()) == (0, kept)
-    for more, words in ((["--seed", 1], "other cases"), (["--strict"], "other cases or settings")):
+    for more, words in ((["--seed", 1], "other cases"), (["--strict"], "other cases, settings")):
         refused = shardparity(*call, *more)
         assert (refused.status, words in refused.err, (folder / "first.json").read_bytes()) == (2, True, kept)
 
@@ -106,6 +106,19 @@ def test_only_the_same_run_is_resumed(shardparity, folder):
     assert "has the torch 2.11.0" in shardparity(*call).err
     (folder / "first.json").write_bytes(kept[:900])
     assert "truncated" in shardparity(*call).err
+
+
+@pytest.mark.parametrize("edited", ["mine.py", "known.toml"])
+def test_no_result_is_kept_across_a_change_of_code_or_expectations(shardparity, folder, edited):
+    (folder / "mine.py").write_text("from splits import rows as split\n")
+    (folder / "known.toml").write_text("")
+    call = ("check", "BertModel", "--tp", 2, "--checks", "forward", "--parallelizer", "mine:split", "--resume")
+    call += ("--expectations", "known.toml", "--out", "first.json")
+    assert shardparity(*call).status == 0
+    assert "1 results are kept, and 0 are to come" in shardparity(*call).out
+    entry = 'expect = [{case = "*", outcome = "error", reason = "new"}]'
+    (folder / edited).write_text("from splits import bias_twice as split" if edited == "mine.py" else entry)
+    assert "other cases, settings or code" in shardparity(*call).err
 
 
 def test_only_what_failed_is_run_again(shardparity, folder):

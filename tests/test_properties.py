@@ -181,8 +181,8 @@ def test_every_row_goes_to_one_rank_one_replica_and_one_microbatch(rows, parts):
 @given(st.lists(st.integers(0, 3), max_size=3), st.sampled_from([torch.bool, torch.bfloat16, torch.long, torch.cfloat]))
 def test_a_tensor_arrives_as_it_was_sent(shape, dtype):
     tensor = (normal(shape, 0) * 9).to(dtype)
-    for sent in (tensor, tensor.transpose(0, -1)):
-        assert digest(pickle.loads(dumps(sent))) == digest(sent)
+    for sent in (tensor, tensor.transpose(0, -1), tensor.conj()):
+        assert digest(pickle.loads(dumps(sent)).resolve_conj()) == digest(sent.resolve_conj())
 
 
 def test_a_quick_copy_is_a_deep_copy():

@@ -11,7 +11,7 @@ from rich.console import Console
 from shardparity.core.case import Case
 from shardparity.core.claiming import claiming
 from shardparity.core.config import load_settings
-from shardparity.core.earlier import digest_of, open_run, require_same_run
+from shardparity.core.earlier import open_run
 from shardparity.core.errors import UsageError
 from shardparity.core.expectations import Expectations
 from shardparity.core.results import Outcome, Result
@@ -32,7 +32,7 @@ class PytestRun:
         self._record: Run | None = None
         self._header: list[str] = []
         self._refusal: str | None = None
-        self._has_reported = False
+        self._has_reported, self._results_to_complete = False, 0
         # A resumed run's results are reported again, so that pytest's own reports are whole.
         self._kept: dict[str, Result] = {}
         self._digest: str | None = None
@@ -51,8 +51,8 @@ class PytestRun:
     def _selection(self) -> Selection | UsageError:
         try:
             earlier, selection = open_run(self._settings), self._session.select()
-            require_same_run(earlier, selection.cases, self._session.environment)
-            self._kept, self._digest = {result.id: result for result in earlier.results}, digest_of(selection.cases)
+            self._digest = self._session.require_same_run(earlier, selection.cases)
+            self._kept = {result.id: result for result in earlier.results}
             return selection
         except UsageError as error:
             return error
@@ -81,6 +81,7 @@ class PytestRun:
             "result": result.model_dump(mode="json"),
             "environment": self._session.environment,
             "is_kept": result.id in self._kept,
+            "cases": len(self._selection.cases),
             "digest": self._digest,
             "readings": self._selection.readings,
             "shard": None if self._has_reported or not self._selection.share else self._selection.share.model_dump(),
@@ -108,6 +109,8 @@ class PytestRun:
                 self._config.add_cleanup(claim.close)
                 claim.enter_context(claiming(record.path))
                 self._record, record.environment, record.digest = record, message["environment"], message["digest"]
+                # A new run is of whatever tests were chosen. A resumed one is of all its cases.
+                self._results_to_complete = message["cases"] if self._settings.resume else 0
                 self._record.shard = message["shard"] and Share.model_validate(message["shard"])
                 environment = environment_line(message["environment"], self._settings.dtype, self._settings.seed)
                 self._header = [environment, *message["readings"]]
@@ -141,7 +144,8 @@ class PytestRun:
             session.exitstatus = 2
         if self._record:
             try:
-                self._record.save(complete=not (session.shouldstop or session.shouldfail) and exitstatus in (0, 1))
+                has_ended = not (session.shouldstop or session.shouldfail) and exitstatus in (0, 1)
+                self._record.save(complete=has_ended and len(self._record.results) >= self._results_to_complete)
             except UsageError as error:
                 self._refusal = str(error)
             if exitstatus == pytest.ExitCode.OK:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from shardparity.core.case import Case
 from shardparity.core.coverage import Coverage
-from shardparity.core.earlier import failed_cases
+from shardparity.core.earlier import digest_of, failed_cases, require_same_run
 from shardparity.core.errors import UnavailableError, UsageError
 from shardparity.core.expectations import Expectations
 from shardparity.core.own_models import registered_models
@@ -88,6 +88,12 @@ class Session:
     def policies(self) -> list[tuple[str, dict[str, tuple[str, ...]]]]:
         with _setting_up():
             return list(self._runner.ask(".parallelizers.listing:policy_roles", self.settings.imports))
+
+    def require_same_run(self, earlier: Run, cases: list[Case]) -> str:
+        """Refuses the results of another run, and returns this one's digest."""
+        digest = digest_of(cases, self.expectations, self._runner.abilities.sources)
+        require_same_run(earlier, cases, digest, self.environment)
+        return digest
 
     def look_ahead(self, cases: list[Case]) -> None:
         """Says which cases are to be run, and in what order, so that idle workers can begin on the next."""

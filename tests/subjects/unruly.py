@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardparity.core.errors import UnsupportedError
 from splits import rows
 
 
@@ -122,3 +123,34 @@ class SlowToDecline:
 
 def wrong_until_mended(model, mesh):
     return rows(model, mesh, biases=1 + (type(model).__name__ == "BertModel" and not Path("behave").exists()))
+
+
+def crashing_behind_a_skip(model, mesh):
+    try:
+        model = segfaulting(model, mesh)
+        dist.barrier()
+    except RuntimeError:
+        raise UnsupportedError("the peer is gone") from None
+    return model
+
+
+@_unruly
+def eating_in_a_child():
+    subprocess.run([sys.executable, "-c", "import time; held = b'x' * 2**30; time.sleep(60)"], check=False)
+
+
+class BrokenOnce:
+    """Where there are ranks, the second one fails the first time that it makes this."""
+
+    def __init__(self):
+        if dist.is_initialized() and dist.get_rank() == 1 and not Path("behave").exists():
+            Path("behave").touch()
+            raise OSError("a flaky import")
+
+    def parallelize(self, model, context):
+        return rows(model, context.mesh)
+
+
+class NeverMade(BrokenOnce):
+    def __init__(self):
+        time.sleep(600)

@@ -87,21 +87,25 @@ def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: Growth | Non
     config = tiny_config(spec, model_class.config_class, growth, is_narrow)
     with _refusing_many_parameters(spec):
         model = _construct(model_class, config, attention)
+    _require_tiny(spec, sum(weight.numel() for weight in model.parameters()), MAX_TINY_PARAMETERS)
     enliven(model, seed)
     return model
 
 
+def _require_tiny(spec: ModelSpec, count: int, most: int) -> None:
+    if count > most:
+        raise UnavailableError(f"the shrunk config of {spec.class_name} still has {count:,} parameters or more")
+
+
 def _refusing_many_parameters(spec: ModelSpec) -> contextlib.AbstractContextManager[Any]:
     """A layer registers its weights before it fills them, and so before they take any memory."""
-    sizes: dict[int, int] = {}
     total = 0
 
     def count(_: nn.Module, __: str, weight: nn.Parameter) -> None:
         nonlocal total
-        total += weight.numel() - sizes.get(id(weight), 0)
-        sizes[id(weight)] = weight.numel()
-        if total > MAX_TINY_PARAMETERS:
-            raise UnavailableError(f"the shrunk config of {spec.class_name} still has {total:,} parameters or more")
+        total += weight.numel()
+        # A weight that is to be tied is made several times over.
+        _require_tiny(spec, total, 8 * MAX_TINY_PARAMETERS)
 
     return nn.modules.module.register_module_parameter_registration_hook(count)
 

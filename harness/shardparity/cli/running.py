@@ -9,14 +9,14 @@ import typer
 from shardparity.cli.app import app, console, taking
 from shardparity.core.claiming import claiming
 from shardparity.core.config import load_settings
-from shardparity.core.earlier import digest_of, open_run, require_same_run
+from shardparity.core.earlier import open_run
 from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS
 from shardparity.core.run import Run
 from shardparity.ranks.cluster import Cluster, serve_first_rank
 from shardparity.ranks.launch import Launch
 from shardparity.reporting.progress import Progress
 from shardparity.reporting.summary import print_summary
-from shardparity.reporting.text import environment_line
+from shardparity.reporting.text import environment_line, harmless
 from shardparity.session import Session
 
 
@@ -67,12 +67,16 @@ def _run_cases(session: Session, record: Run, model: str | None, class_name: str
     terminal, settings = console(), session.settings
     with terminal.status("starting"):
         selection = session.select(model, class_name)
-    require_same_run(record, selection.cases, session.environment)
-    record.environment, record.shard, record.digest = session.environment, selection.share, digest_of(selection.cases)
+    record.digest = session.require_same_run(record, selection.cases)
+    record.environment, record.shard = session.environment, selection.share
     done = {result.id for result in record.results}
     header = [environment_line(record.environment, settings.dtype, settings.seed), *selection.readings]
     header += [f"config: {settings.config_file}"] if settings.config_file else []
-    header += [f"resuming {record.path}, which has {len(done)} of the results"] if settings.resume else []
+    if settings.resume:
+        kept = (
+            f"resuming {record.path}: {len(done)} results are kept, and {len(selection.cases) - len(done)} are to come"
+        )
+        print(harmless(kept), flush=True)
     progress = Progress(terminal, len(selection.cases), header, len(done))
     session.look_ahead(cases := [case for case in selection.cases if case.id not in done])
     try:
@@ -80,6 +84,10 @@ def _run_cases(session: Session, record: Run, model: str | None, class_name: str
             with progress.running(case):
                 record.add(session.run(case))
             progress.finished(record.results[-1])
+    except KeyboardInterrupt:
+        # Even with no result yet, or an older run's file would pass for this one's.
+        record.save(complete=False)
+        raise
     finally:
         if record.results:
             try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardparity.core.case import Case
 from shardparity.core.errors import UsageError, some_of
+from shardparity.core.expectations import Expectations
 from shardparity.core.merging import first_difference
 from shardparity.core.run import FOLDER, Run
 from shardparity.core.settings import Settings
@@ -25,21 +26,22 @@ def open_run(settings: Settings) -> Run:
     return earlier or run
 
 
-def digest_of(cases: Sequence[Case]) -> str:
+def digest_of(cases: Sequence[Case], expectations: Expectations, sources: str) -> str:
     deciding = cases[0].settings.model_dump(mode="json", exclude=_NOT_DECIDING) if cases else {}
+    deciding |= {"sources": sources, "expectations": [each.model_dump(mode="json") for each in expectations.entries]}
     return hashlib.sha256(
         json.dumps([sorted(case.id for case in cases), deciding], sort_keys=True).encode()
     ).hexdigest()
 
 
-def require_same_run(run: Run, cases: Sequence[Case], environment: Mapping[str, Any]) -> None:
+def require_same_run(run: Run, cases: Sequence[Case], digest: str, environment: Mapping[str, Any]) -> None:
     """Or one file would hold results of two runs."""
     if not run.results:
         return
     advice = "or drop --resume to start again"
     is_within = {result.id for result in run.results} <= {case.id for case in cases}
-    if not is_within or run.digest not in (None, digest_of(cases)):
-        raise UsageError(f"{run.path} is of a run with other cases or settings; give the options it had, {advice}")
+    if not is_within or run.digest not in (None, digest):
+        raise UsageError(f"{run.path} is of a run with other cases, settings or code; go back to those, {advice}")
     if key := first_difference(run.environment, environment):
         then, now = run.environment.get(key), environment.get(key)
         raise UsageError(f"{run.path} has the {key} {then}, and this run {now}; go back to that, {advice}")

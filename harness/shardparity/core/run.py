@@ -46,6 +46,10 @@ class Run:
         """Begin a run, refusing now a file that could not be written at its end."""
         default = FOLDER / f"run-{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.getpid()}.json"
         path = Path(out or default).expanduser()
+        try:
+            path.resolve()
+        except (OSError, RuntimeError) as error:
+            raise UsageError(f"cannot write the run file {path}: {error}; change --out") from None
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if path.exists() and not path.is_file():
             raise UsageError(f"cannot write the run file {path}: it is not a plain file; name a file with --out")

@@ -21,6 +21,7 @@ from shardparity.ranks.postmortem import Fate, last_words
 from shardparity.ranks.worker import STACK_SIGNAL, Raised, serve
 
 PATROL_SECONDS = 0.1
+_CENSUS_SECONDS = 0.5
 MEMORY_VARIABLE = "SHARDPARITY_RANK_MEMORY"
 _RESERVE_BYTES = GIB // 2
 _MOST_OUTPUT_BYTES, _KEPT_OUTPUT_BYTES = 2**22, 2**16
@@ -48,6 +49,7 @@ class Worker:
 
     def send(self, request: bytes) -> None:
         self._memory_before, self._dropped_bytes = self.memory, 0
+        self._next_census = time.monotonic() + _CENSUS_SECONDS
         # A worker that has died is found out when its answer is awaited.
         with contextlib.suppress(OSError):
             os.truncate(self._log, 0)
@@ -63,7 +65,7 @@ class Worker:
                 self._dropped_bytes += size
                 with self._log.open("a", encoding="utf-8") as log:
                     log.write(last)
-        memory = self.memory
+        memory = self.memory + self._memory_of_children()
         if memory > self._most_memory:
             why = f"more than the {self._most_memory / GIB:g} of --rank-memory"
         elif memory - self._memory_before > _RESERVE_BYTES > free_memory(with_swap=True):
@@ -72,6 +74,15 @@ class Worker:
             return
         self._stopped_for, self._stack = f"holding {memory / GIB:.1f} GiB of memory, {why}", self._dump_stack(0.2)
         self.kill()
+
+    def _memory_of_children(self) -> int:
+        """Finding them is slow, so it is done at intervals."""
+        if time.monotonic() < self._next_census:
+            return 0
+        self._next_census = time.monotonic() + _CENSUS_SECONDS
+        with contextlib.suppress(psutil.Error):
+            return sum(child.memory_full_info().uss for child in psutil.Process(self._pid).children(recursive=True))
+        return 0
 
     def receive(self, fate: Fate) -> Any:
         try:

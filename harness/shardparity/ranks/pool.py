@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 
 from shardparity.core import leftovers
 from shardparity.ranks.local import MEMORY_VARIABLE, PATROL_SECONDS, Worker
-from shardparity.ranks.postmortem import Fate, explain
+from shardparity.ranks.postmortem import Fate, explain, own_error
 
 # After one rank fails, the others get this long to fail too, or to reach the place where they will wait.
 GRACE_SECONDS = 1.0
@@ -115,9 +115,8 @@ class Pool:
 
         if all(fate.finished and not fate.raised for fate in fates.values()):
             return [replies[worker] for worker in self._workers]
-        for fate in fates.values():
-            if fate.raised and fate.raised.own:
-                raise fate.raised.own
+        if own := own_error(list(fates.values())):
+            raise own
         for worker, fate in fates.items():
             worker.examine(fate)
         # In the order that they answered or died, which tells a cause from its effects.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import takewhile
 
-from shardparity.core.errors import some_of
+from shardparity.core.errors import UnavailableError, UnsupportedError, some_of
 from shardparity.core.results import Outcome
 from shardparity.ranks.worker import Raised
 
@@ -82,6 +82,16 @@ def last_words(output: str) -> str:
         return output[-_SHOWN_OUTPUT:]
     frames = dump.partition("Current thread")[2].split("\n\n")[0].splitlines()[1 : _SHOWN_FRAMES + 1]
     return "\n".join([before[-_SHOWN_OUTPUT:].rstrip(), crashed + dump.partition("\n")[0], *frames]).strip()
+
+
+def own_error(fates: list[Fate]) -> Exception | None:
+    """An error that the harness gives a meaning. It never hides a rank's death, and a skip hides no exception."""
+    raised = [fate.raised for fate in fates if fate.raised]
+    own = [each.own for each in raised if each.own]
+    failures = [error for error in own if not isinstance(error, UnavailableError | UnsupportedError)]
+    if any(fate.exit_code is not None for fate in fates):
+        return None
+    return next(iter(failures or (own if len(own) == len(raised) else [])), None)
 
 
 def explain(fates: list[Fate], timeout: float) -> JobFailedError:

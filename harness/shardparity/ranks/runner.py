@@ -41,7 +41,7 @@ class Runner:
         self._reference: Pool | None = None
         self._ranks: Pool | None = None
         self._reference_device = cluster.launch.device if cluster else None
-        self._ahead = Lookahead()
+        self._ahead, self._has_loaded = Lookahead(), False
         self._reasons: dict[tuple[ModelSpec, Plan], str | None] = {}
 
     def ask(self, job: str, *arguments: Any) -> Any:
@@ -157,7 +157,7 @@ class Runner:
         """Runs a job on ranks that have been prepared for the case."""
         briefing = briefing or self.ask(".ranks.jobs.reference:control", case)
         with self._ranks_for(case.plan.world_size) as ranks:
-            self._import_parallelizer(ranks)
+            self._load_parallelizer(ranks)
             ranks.run(".ranks.jobs.twin:prepare", case, briefing, self._registering, timeout=self._setup_seconds)
             return ranks.run(job, case, argument, timeout=self._settings.timeout)
 
@@ -180,14 +180,15 @@ class Runner:
         if self._trusted:
             yield self._reference_pool()
             return
-        with Pool(["the process that asks the parallelizer"]) as scratch:
-            self._import_parallelizer(scratch)
+        with Pool(["the process that asks the parallelizer"], memory=self._settings.rank_memory) as scratch:
+            self._load_parallelizer(scratch)
             yield scratch
 
-    def _import_parallelizer(self, pool: Pool) -> None:
+    def _load_parallelizer(self, pool: Pool) -> None:
         if not self._trusted:
             seconds = max(IMPORT_SECONDS, self._settings.timeout)
-            pool.run(".ranks.jobs.setup:import_parallelizer", self._settings, self._registering, timeout=seconds)
+            pool.run(".ranks.jobs.setup:load", self._settings, self._registering, self._has_loaded, timeout=seconds)
+            self._has_loaded = True
 
     def _first_device(self, size: int) -> int | None:
         return None if self.environment["device"] == "cpu" else first_device(size, len(self.environment["devices"]))

@@ -9,13 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardparity.catalog.ends import EndLayer, find_ends
-from shardparity.catalog.units import find_units
 from shardparity.core.errors import UsageError
 from shardparity.core.plan import AXES, REPLICA_AXES, Plan
 from shardparity.parallelizers.builtin import agreement, serialized
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.data.replicated import average_gradients
-from shardparity.parallelizers.builtin.data.sharded import shard_fully
+from shardparity.parallelizers.builtin.data.sharded import layers_that_run_their_hooks, shard_fully
 from shardparity.parallelizers.builtin.experts import ExpertSplit
 from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.pipeline.pipeline import Pipeline, require_enough_layers
@@ -61,8 +60,7 @@ class Composition:
         for wire in wires.values():
             agreement.adopt_first_weights(model, wire)
         serialized.note_missing_ends(self._ends, plan)
-        # A reversible layer's backward pass calls its children, and so goes past the hooks that would gather it.
-        layers = [layer for layer in find_units(model).layer_modules if not hasattr(layer, "backward_pass")]
+        layers = layers_that_run_their_hooks(model) if plan.fsdp > 1 else []
 
         with Undo() as undo:
             undo.callback(_move, model, next(model.parameters()).device)

@@ -1,5 +1,6 @@
 """Shards weights across replicas with FSDP2, and takes FSDP2 off again, which it cannot do itself."""
 
+import inspect
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_leaves, tree_map
 
 from shardparity.catalog.ends import Slot
+from shardparity.catalog.units import find_units
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.data.replicated import average_gradients
 from shardparity.parallelizers.builtin.patching import Undo, refill, slots_of
@@ -51,6 +53,19 @@ def shard_fully(model: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh,
     kept = [weight for weight in weights if weight in replicated]
     axes = [Ranks(group) for group in mesh.get_all_groups()]
     average_gradients(kept, axes, undo)
+
+
+def layers_that_run_their_hooks(model: nn.Module) -> list[nn.Module]:
+    """Hooks gather a layer. A reversible layer's backward pass goes past them, and so does `layer.forward(...)`."""
+
+    def calls_forward(module: nn.Module) -> bool:
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        return code is not None and "forward" in code.co_names and "super" not in code.co_names
+
+    stacks = (child for module in filter(calls_forward, model.modules()) for child in module.children())
+    bypassed = {layer for stack in stacks for layer in stack.children()}
+    layers = find_units(model).layer_modules
+    return [layer for layer in layers if layer not in bypassed and not hasattr(layer, "backward_pass")]
 
 
 def _in_separate_experts(model: nn.Module) -> set[nn.Parameter]:

@@ -10,29 +10,33 @@ from torch import nn
 Model = TypeVar("Model", bound=nn.Module)
 _IMMUTABLE = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set, list}
-_WAYS_TO_DIFFER = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__")
+_WAYS_TO_LEAVE_OUT = ("__deepcopy__", "__getstate__")
+_OTHER_WAYS = ("__reduce__", "__reduce_ex__", "__setstate__", "__slots__")
 
 
 def copy_of(model: Model, instead: dict[int, Any] | None = None) -> Model:
     """`instead` gives, by an object's id, what the copy has in its place."""
     memo = dict(instead or {})
-    modules, waiting = [], list[Any]([model])
-    while waiting:
-        module = waiting.pop()
-        # A module with its own way to be copied is left to that, with all that it holds.
-        if module is not None and id(module) not in memo and _is_copied_plainly(module.__class__):
-            memo[id(module)] = object.__new__(type(module))
-            modules.append(module)
-            waiting += module._modules.values()
-    for module in modules:
+    for module in _plain_modules(model, memo):
         state = nn.Module.__getstate__(module)
         vars(memo[id(module)]).update({name: _copied(value, memo) for name, value in state.items()})
     return copy.deepcopy(model, memo)
 
 
+def _plain_modules(module: Any, memo: dict[int, Any]) -> list[nn.Module]:
+    """Those that have no way of their own to be copied, children first. Each gets an empty copy in `memo`."""
+    if module is None or id(module) in memo or _overrides(module.__class__, _WAYS_TO_LEAVE_OUT):
+        return []
+    if _overrides(module.__class__, _OTHER_WAYS):
+        own = []
+    else:
+        own, memo[id(module)] = [module], object.__new__(type(module))
+    return [each for child in module._modules.values() for each in _plain_modules(child, memo)] + own
+
+
 @cache
-def _is_copied_plainly(kind: Any) -> bool:
-    return all(getattr(kind, name, None) is getattr(nn.Module, name, None) for name in _WAYS_TO_DIFFER)
+def _overrides(kind: Any, names: tuple[str, ...]) -> bool:
+    return any(getattr(kind, name, None) is not getattr(nn.Module, name, None) for name in names)
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:

@@ -11,7 +11,7 @@ from torch import nn
 
 from shardparity.checks.reloading import reloaded
 from shardparity.compare.observation import Observation
-from shardparity.compare.precision import comparable
+from shardparity.compare.precision import comparable, reseed
 from shardparity.core.abilities import splits_as_it_loads
 from shardparity.core.errors import one_line
 from shardparity.core.plan import Plan
@@ -148,7 +148,7 @@ class Subject:
 
     @contextlib.contextmanager
     def running(self, training: bool = False) -> Iterator[None]:
-        torch.manual_seed(self._seed())
+        reseed(self._seed(), self.device)
         self.onlooker.before_running()
         with self.arithmetic(), comparable(self.dtype, self._note_a_draw if self.may_draw else None):
             yield

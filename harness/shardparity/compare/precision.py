@@ -27,6 +27,14 @@ def comparable(dtype: torch.dtype, on_draw: Callable[[], Any] | None) -> Iterato
         yield
 
 
+def reseed(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` notes its caller's stack for each kind of accelerator, even one that is absent."""
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
 def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     model.to(dtype)
     if dtype == torch.float64 and hasattr(model, "set_experts_implementation"):

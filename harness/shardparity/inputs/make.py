@@ -1,7 +1,6 @@
 """Puts a batch together from whichever modalities the model's `forward` takes."""
 
 import contextlib
-import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from shardparity.catalog.classes import task_of
+from shardparity.catalog.copying import copy_of
 from shardparity.core.errors import UnavailableError, UsageError, one_line, some_of
 from shardparity.core.samples import Samples
 from shardparity.core.spec import ModelSpec, Task
@@ -65,7 +65,7 @@ def _find_way(request: Request, real: Processors | None) -> _Way:
     """The first that the model runs on. Where none does, the error is that of the one which got farthest."""
     failures: list[tuple[int, Exception]] = []
     # A forward pass may change a model.
-    trial = replace(request, model=copy.deepcopy(request.model))
+    trial = replace(request, model=copy_of(request.model))
     for way in _ways_to_try(request):
         calls: list[None] = []
         try:

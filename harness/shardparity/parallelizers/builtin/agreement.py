@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from shardparity.compare.observation import digest, fingerprint
+from shardparity.compare.precision import reseed
 from shardparity.core.errors import UsageError
 from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.wire import Wire
@@ -46,7 +47,7 @@ def same_draws(wire: Wire, device: torch.device) -> Iterator[None]:
     """Ranks that sampled different tokens would go different ways."""
     seed = wire.broadcast(int(torch.randint(2**48, ())), 0)
     with own_random_stream(device):
-        torch.manual_seed(seed)
+        reseed(seed, device)
         yield
 
 

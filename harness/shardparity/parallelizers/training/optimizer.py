@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from shardparity.core.training import Training
 from shardparity.parallelizers.training.weights import Weights, laid_out_like, local
 
+_CACHED_ELEMENTS = 2**16
 State = dict[str, dict[str, torch.Tensor]]
 """By weight, what the optimizer keeps for it."""
 
@@ -63,7 +64,10 @@ class SplitOptimizer:
         """Over all ranks, with each element counted once however many hold it."""
         squares = torch.zeros((), dtype=torch.float64, device=device)
         for name, gradient in gradients.items():
-            squares += torch.linalg.vector_norm(gradient, dtype=torch.float64) ** 2 / self._copies[name]
+            # On the CPU, a float64 copy of the whole would be slow to allocate. A part stays in the cache.
+            is_large = gradient.is_cpu and not gradient.is_sparse and gradient.numel() > _CACHED_ELEMENTS
+            for part in gradient.reshape(-1).split(_CACHED_ELEMENTS) if is_large else [gradient]:
+                squares += torch.linalg.vector_norm(part, dtype=torch.float64) ** 2 / self._copies[name]
         if self._weights.distributed:
             dist.all_reduce(squares)
         return squares.sqrt()

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from shardparity.compare.mesh import replica_of
+from shardparity.compare.precision import reseed
 from shardparity.core.errors import UsageError
 from shardparity.core.plan import Plan
 from shardparity.core.seeds import derive_seed
@@ -119,7 +120,7 @@ class Trainer:
         skipped = self._precision == torch.float16 and not norm < torch.inf
         if not skipped:
             factor = min(1, training.clip / (norm + 1e-6)) if training.clip else 1
-            for gradient in gradients.values():
+            for gradient in gradients.values() if factor != self.loss_scale else ():
                 gradient.mul_(factor / self.loss_scale)
             self._optimizer.step(gradients, training.rate_at(self.steps))
         for weight in self._weights.held.values():
@@ -214,7 +215,7 @@ class Trainer:
         replica = replica_of(self._plan, dist.get_rank()) if self._mesh is not None else 0
         self._passes += 1
         with torch.random.fork_rng([] if self._device.type == "cpu" else [self._device], device_type=self._device.type):
-            torch.manual_seed(derive_seed(self.training.seed or 0, f"{self.steps} {self._passes} {replica}"))
+            reseed(derive_seed(self.training.seed or 0, f"{self.steps} {self._passes} {replica}"), self._device)
             yield
 
 

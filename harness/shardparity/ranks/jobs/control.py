@@ -17,6 +17,7 @@ from shardparity.checks.reloading import changed_by_loading
 from shardparity.checks.subject import Subject
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
 from shardparity.compare.device import judge_device
+from shardparity.compare.evidence import Holding, holding_of
 from shardparity.compare.noise import nudge
 from shardparity.compare.observation import Observation, digest
 from shardparity.compare.precision import cast
@@ -112,6 +113,10 @@ class Reference:
             if is_judged:
                 control.against_cpu = judge_device(cpu.baselines[0], control.baselines[0].observation, name)
         return control
+
+    @cached_property
+    def holding(self) -> Holding:
+        return holding_of(self.model)
 
     @cached_property
     def gradients(self) -> Gradients:

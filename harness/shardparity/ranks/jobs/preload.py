@@ -1,13 +1,17 @@
 """Imported once by the fork server, so that no worker pays for it. It must not touch an accelerator."""
 
+import atexit
 import gc
 import os
 import signal
+import sys
 import threading
 from importlib import import_module
 
 # Ctrl-C is the main process's to handle. Here it would print the traceback of an import.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+# Imports make no garbage, and looking for it would take a fifth of their time.
+gc.disable()
 # Libraries ask whether there is a GPU as they load. Asked the usual way, that starts CUDA, which no fork survives.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 import_module("torch").set_num_threads(1)
@@ -37,3 +41,10 @@ import_module("tqdm").tqdm.set_lock(threading.RLock())
 
 # What is loaded so far never dies, so collections need not walk it, nor workers copy its pages.
 gc.freeze()
+# Building and copying a model makes many thousands of objects that all live.
+gc.set_threshold(20_000)
+gc.enable()
+
+# The server has nothing to save, and whoever reads the run's output would wait for it to take torch apart.
+if "multiprocessing.forkserver" in " ".join(sys.orig_argv):
+    atexit.register(os._exit, 0)

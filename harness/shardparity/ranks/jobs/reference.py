@@ -10,7 +10,7 @@ import torch
 from shardparity import compat
 from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.compare.baseline import Baseline
-from shardparity.compare.evidence import holding_of, weigh
+from shardparity.compare.evidence import weigh
 from shardparity.compare.heads import pool_heads
 from shardparity.compare.mesh import replica_of
 from shardparity.compare.messages import dumps
@@ -56,7 +56,7 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
     reference, plan = reference_for(case), case.plan
     done = reference.control(case)
     reports: list[Report] = [pickle.loads(answer) for answer in answers]
-    whole = holding_of(reference.model)
+    whole = reference.holding
     weighed = [weigh(plan, whole, list(split)) for split in zip(*(r.holdings for r in reports), strict=True)]
     doubts = (
         doubt_patches(reference.model, case.settings.parallelizer) if case.spec.source is Source.FUNCTION else None,

@@ -135,6 +135,6 @@ def observe(case: Case, parts_folder: Path) -> bytes:
         notes.append("there are fewer devices than ranks, so ranks shared them, over gloo")
     report = dumps(Report(observation, twin.holdings, twin.watch.reads, gradients, notes, cost, shares))
     del twin, spare
-    # A split model is full of cycles, and the next case needs its memory.
-    gc.collect()
+    # A split model is full of cycles, and the next case needs its memory. A tiny one's are young, and quick to find.
+    gc.collect(1 if case.spec.is_tiny else 2)
     return report

@@ -11,6 +11,7 @@ import torch
 
 from shardparity import compat
 from shardparity.catalog.units import Units
+from shardparity.compare.precision import reseed
 from shardparity.parallelizers.builtin.agreement import own_random_stream
 from shardparity.parallelizers.builtin.pipeline.cache import StageCache
 from shardparity.parallelizers.builtin.pipeline.dataflow import Dataflow, Source
@@ -147,7 +148,7 @@ class Replay:
     def _reseed(self) -> None:
         """A replayed call draws nothing, so each stretch of glue starts from a seed of its own."""
         if self._received.seed is not None:
-            torch.manual_seed(self._received.seed + self._calls.total())
+            reseed(self._received.seed + self._calls.total(), self._site.device)
 
     def _follow_draws(self, position: int) -> None:
         """A replayed call draws nothing, so the generators are put where the call left them."""

@@ -55,8 +55,9 @@ class ScheduledPass:
             if stage:
                 self._mail.post(("gradients", stage - 1, index), made, stage - 1)
         self._mail.wait()
-        gradients = self._leaves.take_gradients(self._wire, self._error)
-        return self._leaves.link([torch.zeros((), device=site.device)], lambda _: gradients)[0]
+        # Handed over and not kept, since autograd copies a gradient that anything else refers to.
+        waiting = [self._leaves.take_gradients(self._wire, self._error)]
+        return self._leaves.link([torch.zeros((), device=site.device)], lambda _: waiting.pop())[0]
 
     def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
         self._has_failed |= any(isinstance(argument, Failure) for argument in arguments)

@@ -13,9 +13,14 @@ from shardparity.parallelizers.builtin.patching import slots_of
 from shardparity.parallelizers.builtin.tensor.block import Block, MisfitError
 from shardparity.parallelizers.builtin.tensor.own_plan import own_policies
 from shardparity.parallelizers.builtin.tensor.policies import BUILT_IN
-from shardparity.parallelizers.builtin.tensor.policy import Policy
+from shardparity.parallelizers.builtin.tensor.policy import OPTIONAL, Policy
 
 _registered: dict[str, Policy] = {}
+# Each built-in policy, with the attributes that a module must have for it to fit.
+_NEEDED = [
+    (policy, {name.partition(".")[0] for role in policy.roles.values() for name in role if not name.endswith(OPTIONAL)})
+    for policy in BUILT_IN
+]
 
 
 def register_policy(policy: Policy) -> Policy:
@@ -80,7 +85,15 @@ def find_blocks(model: nn.Module) -> Blocks:
 def _built_in(module: nn.Module) -> tuple[Policy, ...]:
     """Names mean what these policies take them to mean only within transformers."""
     is_theirs = any(kind.__module__.startswith("transformers.models.") for kind in type(module).__mro__)
-    return BUILT_IN if is_theirs else ()
+    if not is_theirs:
+        return ()
+    # Trying them all on every module would take longer than the split itself.
+    names = {*module._modules, *module._parameters}
+    return tuple(policy for policy, needed in _NEEDED if needed <= names or _is_computed(module, needed - names))
+
+
+def _is_computed(module: nn.Module, names: set[str]) -> bool:
+    return all(name in vars(module) or hasattr(type(module), name) for name in names)
 
 
 def _fitting(path: str, module: nn.Module, policies: list[Policy]) -> list[Block]:

@@ -79,10 +79,10 @@ def test_a_model_in_eval_mode_gets_the_settings_for_inference(on_ranks):
 def test_each_check_runs_under_the_settings_that_it_is_about(shardparity):
     finished = shardparity("check", "BertModel", "--fsdp", 2, "--inference", "tp=2")
     assert [(result["check"], result["plan"], result["outcome"]) for result in finished.results] == [
-        ("forward", {"fsdp": 2}, "pass"),
         ("forward", {"tp": 2}, "pass"),
-        ("roundtrip", {"fsdp": 2}, "pass"),
         ("roundtrip", {"tp": 2}, "pass"),
+        ("forward", {"fsdp": 2}, "pass"),
+        ("roundtrip", {"fsdp": 2}, "pass"),
     ]
 
 

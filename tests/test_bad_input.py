@@ -78,6 +78,8 @@ def test_a_wrong_call(shardparity, call, words):
         ("config.json", None, ["no config.json"]),
         ("config.json", b'{"model_type": "gpt2", "n_embd": 24, "n_layer": 4}', ["shapes", "config.json"]),
         ("config.json", b"{", ["config.json"]),
+        ("config.json", '{"model_type": "gpt2"}'.encode("utf-8-sig"), ["byte-order mark"]),
+        ("config.json", '{"model_type": "gpt2"}'.encode("utf-16"), ["byte-order mark"]),
         ("config.json", b'{"model_type": "not-yet-invented"}', ["config.json", "upgrade"]),
         ("config.json", b'{"model_type": "x", "auto_map": {"AutoConfig": "own.Config"}}', ["remote code"]),
     ],

@@ -42,6 +42,25 @@ def constructor_arguments(config: Any) -> dict[str, Any]:
     return {name: config_value(config, name) for name in names if name not in _NO_ARGUMENTS}
 
 
+def make_config(kind: Any, values: dict[str, Any]) -> Any:
+    """Version 4 takes some sub-configs as dicts alone, and prefers a timm backbone to the one that it is given."""
+    if not _IS_VERSION_4:
+        return kind(**values)
+    if values.get("backbone_config") and "use_timm_backbone" in inspect.signature(kind).parameters:
+        values = values | {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+    try:
+        return kind(**values)
+    except TypeError:
+        parts = {name: each for name, each in values.items() if isinstance(each, transformers.PretrainedConfig)}
+        return kind(**values | {name: each.to_dict() for name, each in parts.items()})
+
+
+def can_be_joined(kind: type) -> bool:
+    """In version 4, GPT-2 and T5 have a `deparallelize` of their own, which only moves layers between GPUs."""
+    method = getattr(kind, "deparallelize", None)
+    return method is not None and not getattr(method, "__module__", "").startswith("transformers.")
+
+
 def further_attributes(config: Any, known: Mapping[str, Any]) -> dict[str, Any]:
     """What a config was given that its class does not declare."""
     declared = {*known, *vars(type(config)()), "quantization_config"}
@@ -105,6 +124,9 @@ def mend(model_class: type) -> None:
     """Transformer-XL calls `type_as(dtype=...)` on its positions, which torch does not take, and so cannot run."""
     if model_class.__module__.endswith("modeling_transfo_xl"):
         vars(sys.modules[model_class.__module__])["torch"] = _TorchForTransformerXL()
+    if _IS_VERSION_4 and model_class.__module__.endswith("modeling_fsmt"):
+        # Its decoder makes a cache from a config that it never kept.
+        vars(sys.modules[model_class.__module__])["FSMTDecoder"].config = None
 
 
 class _TorchForTransformerXL:

@@ -30,7 +30,7 @@ def tiny_config(spec: ModelSpec, config_class: Any, growth: Growth | None = None
         if {"encoder_layers", "decoder_layers"} <= values.keys():
             # A decoder that stands alone still sizes its cache by the encoder's depth.
             values["encoder_layers"] = values["decoder_layers"]
-    config = type(source)(**values)
+    config = compat.make_config(type(source), values)
     # These heads assume two logits: start and end, or in order and not.
     takes_two = spec.task in (Task.QUESTION_ANSWERING, Task.DOCUMENT_QUESTION_ANSWERING, Task.PRETRAINING)
     if "num_labels" not in values:

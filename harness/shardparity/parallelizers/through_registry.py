@@ -21,7 +21,7 @@ class ThroughRegistry:
         return reason_to_decline(pipelined.parallelizer, model, plan) if inherited else None
 
     def parallelize(self, model: Any, context: Context) -> Any:
-        if not hasattr(model, "deparallelize"):
+        if not (compat.can_be_joined(type(model)) or "deparallelize" in vars(model)):
             model = _converted(model, context.plan)
         if isinstance(model, PipelinedModel):
             model.example_inputs = context.example_inputs

@@ -83,5 +83,5 @@ def _write(pretrained: Any, state: dict[str, torch.Tensor], folder: str | Path, 
 
 def _is_plain(kind: type) -> bool:
     """Not one of the subclasses that splitting makes."""
-    is_split = any(hasattr(kind, method) for method in ("deparallelize", "reshard"))
+    is_split = compat.can_be_joined(kind) or hasattr(kind, "reshard")
     return issubclass(kind, PreTrainedModel) and not is_split

@@ -133,8 +133,8 @@ _ATTENTION = (
         whole_if=ATTENTION_WHOLE_IF,
         **_GROUPED,
     ),
-    _attention("ctrl", "Wq Wk Wv", "dense", heads="num_heads"),
-    _attention("distilbert", "q_lin k_lin v_lin", "out_lin", heads="n_heads"),
+    _attention("ctrl", "Wq Wk Wv", "dense", heads="num_heads", divide="d_model_size"),
+    _attention("distilbert", "q_lin k_lin v_lin", "out_lin", heads="n_heads", divide="dim"),
     _attention(
         "gpt2-cross",
         "q_attn c_attn",

@@ -53,6 +53,8 @@ def cell(results: Results, axis: str) -> str:
 
 def remarks(results: Results) -> str:
     failures = {result.message: result for result in reversed(results.values()) if result.outcome is not Outcome.PASS}
+    # Of a failure with its cause in words and the same without, the first is enough.
+    failures = {text: each for text, each in failures.items() if not any(own.endswith(f"; {text}") for own in failures)}
     lines = [f"{result.outcome}: {message}" for message, result in failures.items() if message != NO_EXPERTS]
     lines += sorted(
         {note.partition(",")[0] for each in results.values() for note in each.notes if "ran without" in note}

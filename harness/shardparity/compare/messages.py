@@ -16,7 +16,7 @@ def dumps(message: Any) -> bytes:
 
 
 class _Writer(pickle.Pickler):
-    """Left to itself, each tensor would go through torch.save, which takes ten times as long."""
+    """Left to itself, each tensor would go through torch.save, which is slow for small ones."""
 
     def reducer_override(self, item: Any) -> Any:
         is_plain = type(item) is torch.Tensor and item.is_cpu and item.layout == torch.strided and not item.is_quantized

@@ -151,7 +151,8 @@ class Settings(Section):
 
     def flags_to_repeat(self) -> dict[str, Any]:
         """The flags, beside a case's own, without which a command would not repeat this run."""
-        names = {"parallelizer", "imports", "device", "attention", "timeout", "atol", "rtol", "simulate", "memory"}
-        flags = self.model_dump(include=names | {"rank_memory"}, exclude_unset=True, exclude_none=True)
+        names = {"parallelizer", "imports", "device", "attention", "timeout", "atol", "rtol", "simulate"}
+        names |= {"memory", "rank_memory"}
+        flags = self.model_dump(include=names, exclude_unset=True, exclude_none=True)
         flags = {name: value for name, value in flags.items() if value != ()}
         return flags | ({"config": self._config_file} if self._config_file else {})

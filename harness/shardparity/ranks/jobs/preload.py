@@ -10,7 +10,7 @@ from importlib import import_module
 
 # Ctrl-C is the main process's to handle. Here it would print the traceback of an import.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-# Imports make no garbage, and looking for it would take a fifth of their time.
+# Imports make little garbage, and looking for it slows them.
 gc.disable()
 # Libraries ask whether there is a GPU as they load. Asked the usual way, that starts CUDA, which no fork survives.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

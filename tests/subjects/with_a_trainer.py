@@ -108,6 +108,10 @@ def saves_while_split(class_name, folder, plan):
     return loaded.config.architectures
 
 
+def saves_a_checkpoint(folder, plan):
+    return split(tiny("GPT2LMHeadModel"), **plan).trainer().save(folder)
+
+
 def bad_folders_are_refused(folder):
     trainer = split(tiny("GPT2LMHeadModel"), tp=2).trainer()
     with pytest.raises(UsageError, match="holds no checkpoint"):
@@ -126,7 +130,7 @@ def bad_folders_are_refused(folder):
         with pytest.raises(UsageError, match="and this model differ in"):
             split(tiny("GPT2LMHeadModel", **changes), tp=2).trainer().load(folder)
     dist.barrier()
-    (saved / "shards" / f"__{dist.get_rank()}_0.distcp").write_bytes(b"cut short")
+    (saved / "shards" / f"rank-{dist.get_rank()}-of-2.safetensors").write_bytes(b"cut short")
     dist.barrier()
     with pytest.raises(UsageError, match="is damaged"):
         trainer.load(folder)

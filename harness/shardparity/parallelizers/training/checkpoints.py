@@ -1,4 +1,4 @@
-"""Sharded checkpoints, on torch.distributed.checkpoint. They load under any plan, or none."""
+"""Sharded checkpoints. They load under any plan, or none."""
 
 import contextlib
 import pickle
@@ -10,15 +10,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch import nn
-from torch.distributed.checkpoint import filesystem, state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardparity.core.errors import UsageError, one_line, some_of
 from shardparity.core.files import explain_unwritable
 from shardparity.core.training import Training
-from shardparity.parallelizers.training import step_folders
+from shardparity.parallelizers.training import shard_files, step_folders
 from shardparity.parallelizers.training.merged import mergeable, own_buffers, save_merged
 from shardparity.parallelizers.training.optimizer import State
 from shardparity.parallelizers.training.weights import Weights, local, plain_name
@@ -42,13 +42,9 @@ class Checkpoints:
         self._on_first_rank(lambda: step_folders.begin(place))
         if training.save_merged and mergeable(self._model, self._weights) is not None:
             save_merged(self._model, self._weights, place)
-        tensors, where = self._tensors_to_save(state), {"checkpoint_id": place / step_folders.SHARDS, **self._ranks()}
-        shards: Any = None
+        tensors = self._tensors_to_save(state)
         with _explained(f"cannot write {place}", "free some space, or choose another folder"):
-            if training.save_async:
-                shards = state_dict_saver.async_save(tensors, **where)
-            else:
-                state_dict_saver.save(tensors, **where)
+            shards = shard_files.write(tensors, place / step_folders.SHARDS, self._group(), training.save_async)
 
         def finish() -> None:
             if shards:
@@ -81,9 +77,9 @@ class Checkpoints:
             raise UsageError(
                 f"{folder} has the state of {progress['optimizer']}, not {optimizer}; resume with that one"
             )
-        with _explained(f"{folder} is damaged", "load an earlier step"):
-            stored = filesystem.FileSystemReader(folder / step_folders.SHARDS).read_metadata().state_dict_metadata
-        weights, held = self._weights, self._weights.held
+        with self._reading(folder):
+            files = shard_files.Stored(folder / step_folders.SHARDS, is_pickled=progress["schema"] == 1)
+        stored, weights, held = files.entries, self._weights, self._weights.held
         buffers = {
             f"buffer/{plain_name(name)}": each for name, each in self._model.named_buffers(remove_duplicate=False)
         }
@@ -99,11 +95,10 @@ class Checkpoints:
             kind, name = key.split("/", 1)
             if kind != "buffer" and name in held:
                 as_it_is = kind != "step" and self._is_portable(name)
-                described: Any = entry
-                whole = (described.size, described.properties.dtype)
+                whole = (entry.size, entry.properties.dtype)
                 tensors[key] = torch.empty_like(held[name]) if as_it_is else torch.empty(whole[0], dtype=whole[1])
-        with _explained(f"{folder} is damaged", "load an earlier step"):
-            state_dict_loader.load(tensors, checkpoint_id=folder / step_folders.SHARDS, **self._ranks())
+        with self._reading(folder):
+            files.fill(tensors)
         self._latest = folder.absolute()
 
         state: State = {}
@@ -143,12 +138,24 @@ class Checkpoints:
         place, shape = self._weights.places[name], self._weights.held[name].shape
         return torch.Size(place.length if axis == place.axis else size for axis, size in enumerate(shape))
 
-    def _ranks(self) -> dict[str, Any]:
+    def _group(self) -> Any:
         if not self._weights.distributed:
-            return {"no_dist": True}
+            return None
         if dist.group.WORLD not in _GROUPS:
             _GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo")
-        return {"process_group": _GROUPS[dist.group.WORLD]}
+        return _GROUPS[dist.group.WORLD]
+
+    @contextlib.contextmanager
+    def _reading(self, folder: Path) -> Iterator[None]:
+        """What one rank cannot read is raised on all."""
+        failure = None
+        try:
+            with _explained(f"{folder} is damaged", "load an earlier step"):
+                yield
+        except UsageError as error:
+            failure = str(error)
+        if failure := next(filter(None, self._weights.from_every_rank(failure)), None):
+            raise UsageError(failure)
 
     def _on_first_rank(self, action: Callable[[], None]) -> None:
         failure = None
@@ -167,6 +174,6 @@ class Checkpoints:
 def _explained(what: str, way_out: str) -> Iterator[None]:
     try:
         yield
-    except (CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
+    except (CheckpointException, OSError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
         raise UsageError(f"{what}: {one_line(cause, 160)}; {way_out}") from error

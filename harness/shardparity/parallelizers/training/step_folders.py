@@ -10,7 +10,8 @@ from typing import Any
 from shardparity.core.errors import UsageError
 from shardparity.core.files import write_atomically
 
-SCHEMA = 1
+# Schema 1 has its shards in torch's default files.
+SCHEMA = 2
 SHARDS = "shards"
 _PROGRESS = "progress.json"
 _STEP = re.compile(r"step-\d+")
@@ -50,6 +51,6 @@ def find_latest(folder: Path) -> tuple[Path, dict[str, Any]]:
         schema = progress["schema"]
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{found[-1] / _PROGRESS} is damaged; load an earlier step") from None
-    if schema != SCHEMA:
+    if schema not in (1, SCHEMA):
         raise UsageError(f"{found[-1]} is a checkpoint of schema {schema}; upgrade shardparity to load it")
     return found[-1], progress

@@ -1,0 +1,85 @@
+"""The trainer's checkpoints as files: an earlier schema, other readers, damage."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed import checkpoint as dcp
+
+import with_a_trainer
+from shardparity import Trainer, UsageError
+from trained_apart import tiny
+
+BATCH = [{"input": torch.arange(8.0).view(4, 2) ** 2}]
+
+
+def trainer_of(model):
+    return Trainer(model, loss=lambda output, _: (output**3).mean())
+
+
+def small():
+    return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+
+
+def test_a_checkpoint_of_schema_1_resumes_as_it_did_when_it_was_written():
+    trainer = trainer_of(model := small())
+    trainer.load(Path(__file__).parent / "stored" / "checkpoint-schema-1")
+    assert (trainer.steps, int(model[1].num_batches_tracked)) == (1, 1)
+    assert trainer.step(BATCH).losses.mean == pytest.approx(-0.294962, rel=1e-4)
+    assert model[0].weight[2].tolist() == pytest.approx([-0.2767197, 0.1850324], rel=1e-5)
+
+
+def test_a_checkpoint_loads_with_nothing_unpickled(tmp_path, monkeypatch):
+    first, second = trainer_of(small()), trainer_of(small())
+    first.step(BATCH)
+    first.save(tmp_path)
+    for module, name in ((pickle, "load"), (pickle, "loads"), (torch, "load")):
+        monkeypatch.delattr(module, name)
+    second.load(tmp_path)
+    assert second.step(BATCH) == first.step(BATCH)
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_tied_strided_empty_and_scalar_tensors_come_back(tmp_path, in_background):
+    def odd():
+        model = nn.Linear(2, 3)
+        model.weight = nn.Parameter(torch.randn(2, 3).t())
+        model.scalar, model.nothing = nn.Parameter(torch.randn(())), nn.Parameter(torch.zeros(0, 2))
+        model.register_buffer("flags", torch.rand(9) > 0.5)
+        model.register_buffer("tied", model.flags)
+        model.register_buffer("part", torch.randn(8).bfloat16()[2:5])
+        return model
+
+    saved, loaded = odd(), odd()
+    trainer = Trainer(saved, training={"save_async": in_background})
+    trainer.save(tmp_path)
+    trainer.wait()
+    Trainer(loaded).load(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("plan", [{"tp": 2}, {"fsdp": 2}, {"pp": 2}], ids=str)
+def test_torchs_own_reader_gets_whole_weights_from_the_shards(on_ranks, tmp_path, plan):
+    place, _ = on_ranks(2, with_a_trainer.saves_a_checkpoint, tmp_path, plan)
+    wanted = {f"weight/{name}": weight.detach() for name, weight in tiny("GPT2LMHeadModel").named_parameters()}
+    loaded = {name: torch.zeros_like(weight) for name, weight in wanted.items()}
+    dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader(str(place / "shards")))
+    torch.testing.assert_close(loaded, wanted, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("damage", ["gone", "halved", "of another model"])
+def test_a_damaged_file_of_shards_is_refused(on_ranks, tmp_path, damage, rank):
+    place, _ = on_ranks(2, with_a_trainer.saves_a_checkpoint, tmp_path / "run", {"fsdp": 2})
+    file = place / "shards" / f"rank-{rank}-of-2.safetensors"
+    if damage == "gone":
+        file.unlink()
+    elif damage == "halved":
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    else:
+        (trainer_of(small()).save(tmp_path / "other") / "shards" / "rank-0-of-1.safetensors").replace(file)
+    with pytest.raises(UsageError, match=r"is damaged|and this model differ"):
+        Trainer(tiny("GPT2LMHeadModel")).load(place)

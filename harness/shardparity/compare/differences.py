@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from shardparity.compare.baseline import Baseline
+from shardparity.compare.noise import is_finite
 from shardparity.compare.observation import Measured, Observation, as_bytes
 from shardparity.compare.standard import AllClose, Standard
 from shardparity.core.results import Finding
@@ -50,26 +51,32 @@ def compare(baseline: Baseline, seen: Observation, rank: int) -> Differences:
 
 def _judge(standard: Standard, name: str, tensor: torch.Tensor, rank: int, found: Differences) -> None:
     plain = standard.plain
-    broken = torch.where(plain.isfinite(), ~tensor.isfinite(), tensor != plain)
-    if broken.any():
-        position = broken.nonzero()[0].tolist()
-        message = f"NaN or infinity differs in {int(broken.sum())} of {tensor.numel()} elements"
-        message += f"; first {_at(position, tensor, plain)}"
-        found.failed.append(Finding(value=name, rank=rank, message=message, position=position))
-        return
-    if gap := standard.gap(tensor):
-        position = _unravel(gap.position, tensor)
-        against = "the tolerance" if isinstance(standard, AllClose) else "the noise"
-        message = (
-            f"{gap.measure} {gap.error:.3g} is {gap.ratio:.3g} times {against} {gap.noise:.3g} "
-            f"(limit {standard.limit:g}); worst {_at(position, tensor, plain)}"
-        )
-        numbers = {"ratio": gap.ratio, "error": gap.error, "noise": gap.noise}
-        finding = Finding(value=name, rank=rank, message=message, position=position, **numbers)
-        if not gap.ratio <= standard.limit:
-            found.failed.append(finding)
+    if not (is_finite(plain) and is_finite(tensor)):
+        broken = torch.where(plain.isfinite(), ~tensor.isfinite(), tensor != plain)
+        if broken.any():
+            position = broken.nonzero()[0].tolist()
+            message = f"NaN or infinity differs in {int(broken.sum())} of {tensor.numel()} elements"
+            message += f"; first {_at(position, tensor, plain)}"
+            found.failed.append(Finding(value=name, rank=rank, message=message, position=position))
             return
-        found.passed.append(finding)
+    if gap := standard.gap(tensor):
+        facts: dict[str, Any] = {
+            "value": name,
+            "rank": rank,
+            "ratio": gap.ratio,
+            "error": gap.error,
+            "noise": gap.noise,
+        }
+        if not gap.ratio <= standard.limit:
+            position = _unravel(gap.locate(), tensor)
+            against = "the tolerance" if isinstance(standard, AllClose) else "the noise"
+            message = (
+                f"{gap.measure} {gap.error:.3g} is {gap.ratio:.3g} times {against} {gap.noise:.3g} "
+                f"(limit {standard.limit:g}); worst {_at(position, tensor, plain)}"
+            )
+            found.failed.append(Finding(message=message, position=position, **facts))
+            return
+        found.passed.append(Finding(message="is within the limit", **facts))
     if standard.differs_in_padding(tensor):
         found.in_padding.append(name)
 

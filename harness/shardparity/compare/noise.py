@@ -23,7 +23,13 @@ class Distance:
     def of(cls, difference: torch.Tensor) -> "Distance":
         """`difference` is in float64, where the square of any narrower float fits."""
         low, high = difference.aminmax()
-        return cls(float(difference.norm()) / math.sqrt(difference.numel()), float(torch.maximum(-low, high)))
+        length = float(torch.linalg.vector_norm(difference))
+        return cls(length / math.sqrt(difference.numel()), max(abs(float(low)), abs(float(high))))
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """A finite sum says so in one pass."""
+    return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
 @torch.no_grad()

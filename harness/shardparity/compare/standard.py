@@ -1,12 +1,13 @@
 """What one float value must be, and how near: by calibrated noise, or by classic allclose."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
-from shardparity.compare.noise import MASK_MAGNITUDE, Distance, noise_of
+from shardparity.compare.noise import MASK_MAGNITUDE, Distance, is_finite, noise_of
 from shardparity.compare.observation import Measured
 from shardparity.core.errors import UnavailableError
 
@@ -20,8 +21,8 @@ class Gap:
     error: float
     noise: float
     measure: str
-    position: int
-    """The worst element, as an index into the flattened value."""
+    locate: Callable[[], int]
+    """Finds the worst element, as an index into the flattened value."""
 
     @property
     def ratio(self) -> float:
@@ -33,8 +34,8 @@ class Gap:
 class Region:
     """Elements of a flattened value that are judged together."""
 
-    def __init__(self, members: torch.Tensor) -> None:
-        self._indices = None if members.all() else members.nonzero().view(-1)
+    def __init__(self, members: torch.Tensor | None = None) -> None:
+        self._indices = None if members is None or members.all() else members.nonzero().view(-1)
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         flat = tensor.reshape(-1)
@@ -51,6 +52,14 @@ class Standard(ABC):
 
     def __init__(self, name: str, plain: Measured, target: torch.Tensor) -> None:
         own = self.plain = plain.tensor
+        self._target, self._regions = target, [Region()]
+        self._padding: Region | None = None
+        # Most values, such as the thousands of gradients, are all one region.
+        if plain.padded is not None or not (own.numel() and float(own.abs().max()) <= MASK_MAGNITUDE):
+            self._cut_into_regions(name, plain, target)
+
+    def _cut_into_regions(self, name: str, plain: Measured, target: torch.Tensor) -> None:
+        own = plain.tensor
         if own.isnan().any():
             raise UnavailableError(f"the unsplit model's {name} holds NaN")
         padded = torch.tensor(False) if plain.padded is None else plain.padded
@@ -87,7 +96,7 @@ class Calibrated(Standard):
     ) -> None:
         super().__init__(name, plain, exact)
         self.limit = LIMITS[dtype]
-        if not all((run.isfinite() | self.plain.isinf()).all() for run in (self._target, *nudged)):
+        if not all(is_finite(run) or (run.isfinite() | self.plain.isinf()).all() for run in (self._target, *nudged)):
             raise UnavailableError(f"the unsplit model's {name} is not finite in float64 or with nudged weights")
         self._noise = {
             region: noise_of(
@@ -114,9 +123,12 @@ class Calibrated(Standard):
         vars(self).pop("is_blind", None)
 
     def _gap(self, tensor: torch.Tensor, region: Region) -> Gap:
-        difference = (region.of(tensor) - region.of(self._target)).abs_()
+        difference = region.of(tensor) - region.of(self._target)
         error, noise = Distance.of(difference), self._noise[region]
-        position = region.position(difference.argmax())
+
+        def position() -> int:
+            return region.position(difference.abs().argmax())
+
         # The mean dilutes one wrong token, so the largest element is judged as well.
         gaps = (
             Gap(error.rms, noise.rms, "RMS error", position),
@@ -138,7 +150,7 @@ class AllClose(Standard):
         target = region.of(self._target)
         difference, allowed = (region.of(tensor) - target).abs(), self._atol + self._rtol * target.abs()
         worst = (difference / allowed).nan_to_num(nan=0.0).argmax()
-        return Gap(float(difference[worst]), float(allowed[worst]), "error", region.position(worst))
+        return Gap(float(difference[worst]), float(allowed[worst]), "error", lambda: region.position(worst))
 
 
 def _region(members: torch.Tensor) -> Region | None:

@@ -124,7 +124,7 @@ class _ReadingOnce:
 class _Reader(_ReadingOnce, HuggingFaceStorageReader): ...
 
 
-class _PickledReader(_ReadingOnce, FileSystemReader): ...  # type: ignore[misc]
+class _PickledReader(_ReadingOnce, FileSystemReader): ...
 
 
 @contextlib.contextmanager

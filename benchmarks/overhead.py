@@ -3,22 +3,21 @@
 One class of each core family, or of every EVERY-th, takes pp 2, tp 2 and fsdp 2 in turn.
 """
 
+import contextlib
 import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from itertools import cycle
-from typing import Any
+from unittest import mock
 
 import psutil
 import torch
 
-from shardparity import Trainer, compat
-from shardparity.catalog.copying import copy_of
+from shardparity import compat
 from shardparity.checks import load_check
+from shardparity.checks.plain_trainer import PlainTrainer
 from shardparity.compare.baseline import runs_of
-from shardparity.compare.objective import objective
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.settings import Settings
 from shardparity.matrix import QUICK_PLANS, representatives
@@ -33,49 +32,41 @@ def cpu_seconds() -> float:
 
 
 def alone(case: Case, reference: Reference) -> float:
-    """The check on the unsplit model: the four runs that give its noise, and one more for the twin's."""
+    """The unsplit model's calls, backward passes and optimizer steps: in the four runs, and one more for the twin's.
+
+    Copying it, reading its values, saving and loading are the suite's work, and are not timed.
+    """
     trains, seconds = case.check in TRAINING_CHECKS, 0.0
+
+    @contextlib.contextmanager
+    def timed() -> Iterator[None]:
+        nonlocal seconds
+        began = time.process_time()
+        yield
+        seconds += time.process_time() - began
+
     count = case.plan.microbatches_a_pass if trains else 1
     control = Control(stream=reference._stream(count) if trains else [])
     for replica in range(1 if trains else case.plan.replicas):
         for run in (*runs_of(torch.float32, torch.float64), (torch.float32, None)):
             subject = reference._subject(case.check, count, control, replica, *run)
-            seconds += timed(load_check(case.check).observe, subject)
+            subject.arithmetic = timed
+            with mock.patch.object(PlainTrainer, "update", timed()(PlainTrainer.update)):
+                load_check(case.check).observe(subject)
             control.impossible, control.draws[replica] = subject.impossible, subject.has_drawn
     return seconds
-
-
-def saving_and_loading(reference: Reference) -> float:
-    """What `checkpoint` asks of the twin beside its steps, done once by the unsplit model."""
-    trainer = Trainer(copy_of(reference.model), loss=objective)
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = 0.0
-        for _ in range(trainer.training.steps):
-            seconds += timed(trainer.save, folder)
-            trainer.step([reference.batch.labelled])
-        seconds += timed(trainer.save_pretrained, f"{folder}/merged")
-        seconds += sum(timed(type(reference.model).from_pretrained, f"{folder}/merged") for _ in range(2))
-        return seconds + sum(timed(trainer.load, folder) for _ in range(3))
-
-
-def timed(work: Callable[[Any], Any], argument: Any) -> float:
-    began = time.process_time()
-    work(argument)
-    return time.process_time() - began
 
 
 def main(every: int = 1) -> None:
     compat.quieten()
     torch.set_num_threads(1)
     suite, bare, outcomes = Counter[str](), Counter[str](), Counter[str]()
-    files = 0.0
     with Session(Settings(profile="full")) as session:
         core = [spec for family in session.families((), core_only=True) for spec in family]
         cases = session.select().cases
         for spec, plan in zip(representatives(core, 1)[::every], cycle(QUICK_PLANS), strict=False):
             own = [case for case in cases if (case.spec, case.plan) == (spec, plan)]
             reference = Reference(own[0])
-            files += saving_and_loading(reference)
             for case in own:
                 before = cpu_seconds()
                 outcomes[str(session.run(case).outcome)] += 1
@@ -84,7 +75,6 @@ def main(every: int = 1) -> None:
                 bare += Counter(dict.fromkeys(spent, alone(case, reference)))
     for name in sorted(suite, key=lambda name: (name == "all", name[-1].isdigit())):
         print(f"{name:10} {suite[name]:6.1f} s against {bare[name]:6.1f} s: {suite[name] / bare[name]:.2f}")
-    print(f"with the {files:.1f} s of saving and loading unsplit: {suite['all'] / (bare['all'] + files):.2f}")
     print(dict(outcomes))
 
 

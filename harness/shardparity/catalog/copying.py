@@ -45,4 +45,10 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
         return value
     if kind in _CONTAINERS and not value:
         return memo.setdefault(id(value), kind())
+    if id(value) in memo:
+        return memo[id(value)]
+    if kind is dict and all(type(key) is str for key in value):
+        own = memo[id(value)] = {}
+        own.update({key: _copied(item, memo) for key, item in value.items()})
+        return own
     return copy.deepcopy(value, memo)

@@ -20,6 +20,7 @@ def excuse_other_stages_caches(plan: Plan, references: list[Observation], observ
         group = [observations[rank] for rank in members]
         layers: dict[str, set[str]] = defaultdict(set)
         every = {name for seen in (references[members[0]], *group) for name in seen.values}
+        every = {name for name in every if "cache" in name or "past_" in name}
         # A cache that grows as it is filled has shorter lists where layers are lacking.
         containers = set(filter(_WITHIN_A_CACHE.match, every))
         for name in every:

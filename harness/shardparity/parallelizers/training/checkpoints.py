@@ -21,7 +21,7 @@ from shardparity.core.training import Training
 from shardparity.parallelizers.training import shard_files, step_folders
 from shardparity.parallelizers.training.merged import mergeable, own_buffers, save_merged
 from shardparity.parallelizers.training.optimizer import State
-from shardparity.parallelizers.training.weights import Weights, local, plain_name
+from shardparity.parallelizers.training.weights import Weights, laid_out_like, local, plain_name
 
 # A save in the background must not share a group with the training that goes on.
 _GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -34,6 +34,7 @@ class Checkpoints:
         self._writing: Future[None] | None = None
         self._latest: Path | None = None
 
+    @torch.no_grad()
     def save(self, folder: Path, state: State, progress: Mapping[str, Any], training: Training) -> Path:
         self.wait()
         place = folder.absolute() / f"step-{progress['steps']}"
@@ -94,9 +95,10 @@ class Checkpoints:
         for key, entry in stored.items():
             kind, name = key.split("/", 1)
             if kind != "buffer" and name in held:
-                as_it_is = kind != "step" and self._is_portable(name)
-                whole = (entry.size, entry.properties.dtype)
-                tensors[key] = torch.empty_like(held[name]) if as_it_is else torch.empty(whole[0], dtype=whole[1])
+                if kind != "step" and self._is_portable(name):
+                    tensors[key] = laid_out_like(held[name], torch.empty_like(local(held[name])))
+                else:
+                    tensors[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
         with self._reading(folder):
             files.fill(tensors)
         self._latest = folder.absolute()
@@ -112,7 +114,9 @@ class Checkpoints:
         return state, progress
 
     def _tensors_to_save(self, state: State) -> dict[str, torch.Tensor]:
-        kinds: dict[str, dict[str, Any]] = {"weight": dict(self._weights.held)}
+        kinds: dict[str, dict[str, Any]] = {
+            "weight": {name: laid_out_like(each, local(each).detach()) for name, each in self._weights.held.items()}
+        }
         for name, kept in state.items():
             for kind, tensor in kept.items():
                 kinds.setdefault(kind, {})[name] = tensor
@@ -121,7 +125,7 @@ class Checkpoints:
         for kind in sorted({kind for rank in self._weights.from_every_rank(list(kinds)) for kind in rank}):
             own = kinds.get(kind, {})
             own |= self._weights.whole({name: own[name] for name in awkward if name in own}, only=awkward)
-            tensors |= {f"{kind}/{name}": tensor.detach() for name, tensor in own.items()}
+            tensors |= {f"{kind}/{name}": tensor for name, tensor in own.items()}
         # Replicas differ in their batch statistics. As under DDP, the first one's count.
         buffers = own_buffers(self._model)
         names = self._weights.from_every_rank(list(buffers))

@@ -47,6 +47,9 @@ def laid_out_like(weight: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
     """`own` has the shape of this rank's part of the weight."""
     if not isinstance(weight, DTensor):
         return own
+    if own.dtype == weight.dtype and not own.requires_grad:
+        # from_local works the same description out again, which takes longer than a small tensor's step.
+        return DTensor(own, weight._spec, requires_grad=False)
     return DTensor.from_local(own, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
 
 

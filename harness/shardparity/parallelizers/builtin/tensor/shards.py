@@ -12,6 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardparity.catalog.ends import Slot
 from shardparity.parallelizers.builtin.patching import Undo, put_weight, refill, slots_of
+from shardparity.parallelizers.training.weights import laid_out_like
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def shard(model: nn.Module, cuts: Mapping[Slot, Cut], mesh: DeviceMesh, undo: Un
         if weight in wanted:
             spread = distribute_tensor(weight.detach(), mesh, [wanted[weight].placement], src_data_rank=None)
             # A shard may be a view, which would keep the whole weight alive.
-            put_weight(slots, nn.Parameter(spread.clone(), weight.requires_grad))
+            put_weight(slots, nn.Parameter(laid_out_like(spread, spread.to_local().clone()), weight.requires_grad))
             weight.data, weight.grad = weight.new_empty(0), None
             undo.callback(refill, weight, slots)
 

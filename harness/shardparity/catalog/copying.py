@@ -19,7 +19,8 @@ def copy_of(model: Model, instead: dict[int, Any] | None = None) -> Model:
     memo = dict(instead or {})
     for module in _plain_modules(model, memo):
         state = nn.Module.__getstate__(module)
-        vars(memo[id(module)]).update({name: _copied(value, memo) for name, value in state.items()})
+        changeable = {name: _copied(value, memo) for name, value in state.items() if type(value) not in _IMMUTABLE}
+        vars(memo[id(module)]).update(state | changeable)
     return copy.deepcopy(model, memo)
 
 
@@ -47,6 +48,8 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(value), kind())
     if id(value) in memo:
         return memo[id(value)]
+    if kind is nn.Parameter:
+        return value.__deepcopy__(memo)
     if kind is dict and all(type(key) is str for key in value):
         own = memo[id(value)] = {}
         own.update({key: _copied(item, memo) for key, item in value.items()})

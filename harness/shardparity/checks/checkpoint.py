@@ -50,7 +50,8 @@ def observe(subject: Subject) -> Observation:
     if merges:
         first.trainer.save_pretrained(subject.folder / "merged")
     # A checkpoint that is written in the background must hold the step that it was taken at, and not this one.
-    first.step(saved_at)
+    if training.save_async or type(first.trainer) is not Trainer:
+        first.step(saved_at)
     first.trainer.wait()
     seen.values["checkpoints kept"] = str([number for number, place in enumerate(places) if place.exists()])
     # What is loaded unsplit is the same on any rank, so the first and the last share that work.

@@ -27,8 +27,8 @@ from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.plain_function import PlainFunction
 from shardparity.parallelizers.protocol import Context, Shard, reason_to_decline
+from shardparity.parallelizers.training.gathering import from_every_rank
 from shardparity.parallelizers.training.trainer import Trainer
-from shardparity.parallelizers.training.weights import from_every_rank
 
 
 @dataclass(kw_only=True)

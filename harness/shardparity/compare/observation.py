@@ -141,8 +141,8 @@ def digest(tensor: torch.Tensor) -> str:
 
 def fingerprint(tensor: torch.Tensor) -> str:
     """Tells tensors apart by an even sample of their elements, which is quick at any size."""
-    flat = tensor.detach().reshape(-1)
-    return f"{flat.numel()} {digest(flat[:: max(1, flat.numel() // _FINGERPRINT_ELEMENTS) | 1].cpu())}"
+    flat, step = tensor.detach().reshape(-1), tensor.numel() // _FINGERPRINT_ELEMENTS | 1
+    return f"{flat.numel()} {digest((flat if step == 1 else flat[::step]).cpu())}"
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -80,6 +80,11 @@ class Worker:
         if time.monotonic() < self._next_census:
             return 0
         self._next_census = time.monotonic() + _CENSUS_SECONDS
+        with contextlib.suppress(OSError):
+            # Linux can say that there are none without a look at every process.
+            lists = list(Path(f"/proc/{self._pid}/task").glob("*/children"))
+            if lists and not any(each.read_bytes() for each in lists):
+                return 0
         with contextlib.suppress(psutil.Error):
             return sum(child.memory_full_info().uss for child in psutil.Process(self._pid).children(recursive=True))
         return 0

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardparity.catalog.ends import Slot
+from shardparity.parallelizers.training.gathering import small_ones_whole
 
 Attribute = tuple[Any, str, Any]
 """An object, the name of one of its attributes, and a value for it."""
@@ -30,12 +31,14 @@ def put_weight(slots: list[Slot], weight: Any) -> None:
         module._parameters[name] = weight
 
 
-def refill(weight: nn.Parameter, slots: list[Slot]) -> None:
-    """Collective. Gathers what is in the slots into the weight that was there, which still has its hooks."""
-    now = slots[0].weight
-    value = (now.full_tensor() if isinstance(now, DTensor) else now).detach()
-    weight.data = value.to(weight.device, memory_format=torch.contiguous_format, copy=True)
-    put_weight(slots, weight.requires_grad_(now.requires_grad))
+def refill(weights: list[tuple[nn.Parameter, list[Slot]]]) -> None:
+    """Collective. Gathers what is in each weight's slots into that weight, which still has its hooks."""
+    small = small_ones_whole({at: slots[0].weight for at, (_, slots) in enumerate(weights)})
+    for at, (weight, slots) in enumerate(weights):
+        now = slots[0].weight
+        value = small[at] if at in small else (now.full_tensor() if isinstance(now, DTensor) else now).detach()
+        weight.data = value.to(weight.device, memory_format=torch.contiguous_format, copy=True)
+        put_weight(slots, weight.requires_grad_(now.requires_grad))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardparity.compare.observation import as_bytes
 from shardparity.parallelizers.builtin.packing import pack, unpack
+from shardparity.parallelizers.training.gathering import from_every_rank
 
 
 @dataclass
@@ -92,7 +93,13 @@ class Wire:
 
     def exchange(self, item: Any) -> list[Any]:
         """Every stage's item, on every stage."""
-        return [self.broadcast(item, stage) for stage in range(self.stages)]
+        own, items = self.wrap(item), []
+        for stage, header in enumerate(from_every_rank(own.header, self.group)):
+            parcel = own if stage == self.stage else self._awaiting(header)
+            for part in parcel.payload:
+                dist.broadcast(part, self.peer(stage), self.group)
+            items.append(item if parcel is own else self.unwrap(parcel))
+        return items
 
     def _framed(self, header: bytes) -> list[torch.Tensor]:
         body = torch.frombuffer(bytearray(header), dtype=torch.uint8)
@@ -103,7 +110,9 @@ class Wire:
         receive(length)
         body = self._buffer(int(length))
         receive(body)
-        header = body.cpu().numpy().tobytes()
+        return self._awaiting(body.cpu().numpy().tobytes())
+
+    def _awaiting(self, header: bytes) -> Parcel:
         _, forms = pickle.loads(header)
         return Parcel(header, [self._buffer(shape.numel() * dtype.itemsize) for shape, dtype, _ in forms])
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from shardparity.parallelizers.training.gathering import all_to_host
+from shardparity.parallelizers.training.gathering import all_to_host, from_every_rank
 
 Item = TypeVar("Item")
 _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -35,12 +34,6 @@ def plain_name(name: str) -> str:
 
 def local(tensor: Any) -> Any:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def from_every_rank(item: Item) -> list[Item]:
-    items = [item] * dist.get_world_size()
-    dist.all_gather_object(items, item)
-    return items
 
 
 def laid_out_like(weight: torch.Tensor, own: torch.Tensor) -> torch.Tensor:

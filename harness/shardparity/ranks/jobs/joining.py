@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from shardparity.parallelizers.training.weights import from_every_rank
+from shardparity.parallelizers.training.gathering import from_every_rank
 from shardparity.ranks.devices import find_devices
 from shardparity.ranks.staging import stage_through_host
 

@@ -138,8 +138,7 @@ def _unshard(model: nn.Module, weights: list[tuple[nn.Parameter, list[Slot]]], a
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    for whole, slots in weights:
-        refill(whole, slots)
+    refill(weights)
     for module, (kind, names) in added.items():
         _take_off(module, kind, names)
 

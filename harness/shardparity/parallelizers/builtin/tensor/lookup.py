@@ -21,6 +21,7 @@ _NEEDED = [
     (policy, {name.partition(".")[0] for role in policy.roles.values() for name in role if not name.endswith(OPTIONAL)})
     for policy in BUILT_IN
 ]
+_ALL_NEEDED = {name for _, needed in _NEEDED for name in needed}
 
 
 def register_policy(policy: Policy) -> Policy:
@@ -88,12 +89,12 @@ def _built_in(module: nn.Module) -> tuple[Policy, ...]:
     if not is_theirs:
         return ()
     # Trying them all on every module would take longer than the split itself.
-    names = {*module._modules, *module._parameters}
-    return tuple(policy for policy, needed in _NEEDED if needed <= names or _is_computed(module, needed - names))
+    names = {*module._modules, *module._parameters, *vars(module), *_class_attributes(module.__class__)}
+    return tuple(policy for policy, needed in _NEEDED if needed <= names)
 
 
-def _is_computed(module: nn.Module, names: set[str]) -> bool:
-    return all(name in vars(module) or hasattr(type(module), name) for name in names)
+def _class_attributes(kind: type) -> set[str]:
+    return {name for base in kind.__mro__ for name in _ALL_NEEDED & vars(base).keys()}
 
 
 def _fitting(path: str, module: nn.Module, policies: list[Policy]) -> list[Block]:

@@ -29,13 +29,15 @@ class Cut:
 def shard(model: nn.Module, cuts: Mapping[Slot, Cut], mesh: DeviceMesh, undo: Undo) -> None:
     """Weights of other pipeline stages are absent, and are passed over."""
     wanted = {slot.weight: cut for slot, cut in cuts.items() if slot.weight is not None}
+    emptied: list[tuple[nn.Parameter, list[Slot]]] = []
+    undo.callback(refill, emptied)
     for weight, slots in slots_of(model).items():
         if weight in wanted:
             spread = distribute_tensor(weight.detach(), mesh, [wanted[weight].placement], src_data_rank=None)
             # A shard may be a view, which would keep the whole weight alive.
             put_weight(slots, nn.Parameter(laid_out_like(spread, spread.to_local().clone()), weight.requires_grad))
             weight.data, weight.grad = weight.new_empty(0), None
-            undo.callback(refill, weight, slots)
+            emptied.append((weight, slots))
 
 
 def local_weights(slots: Iterable[Slot]) -> dict[Slot, torch.Tensor]:

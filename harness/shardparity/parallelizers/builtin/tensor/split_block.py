@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from shardparity.compare.precision import reseed
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import Attribute, Undo, using_attributes, using_weights
 from shardparity.parallelizers.builtin.tensor.block import Block, attribute
@@ -46,7 +47,7 @@ class SplitBlock:
         if self._policy.is_reseeded and block.module.training:
             # From the ranks' own seeds, since the backward pass sets those again to repeat its dropout.
             seed = torch.tensor(torch.initial_seed() % 2**48, device=next(block.module.parameters()).device)
-            torch.manual_seed(int(ranks.reduce(seed)))
+            reseed(int(ranks.reduce(seed)), seed.device)
         names = [*self._argument_names, *[""] * len(args)]
         args = tuple(self._own_argument(name, value) for name, value in zip(names, args, strict=False))
         kwargs = {name: self._own_argument(name, value) for name, value in kwargs.items()}

@@ -97,7 +97,7 @@ def test_a_git_lfs_pointer_in_place_of_weights(shardparity, save_tiny):
     checkpoint = save_tiny("GPT2Model")
     (checkpoint / "model.safetensors").unlink()
     (checkpoint / "pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert_refused(shardparity("check", checkpoint), "git lfs pull")
+    assert_refused(shardparity("check", checkpoint, "--trust-pickles"), "git lfs pull")
 
 
 def test_weights_of_another_model(shardparity, save_tiny):

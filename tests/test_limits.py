@@ -83,12 +83,35 @@ class _LeavesAMark:
         return open, ("mark", "w")
 
 
-def test_of_a_pickled_checkpoint_only_tensors_are_read(shardparity, save_tiny, folder):
+def pickled(checkpoint, name="pytorch_model.bin", **more):
     from safetensors.torch import load
 
-    checkpoint = save_tiny("GPT2Model")
     weights = load((checkpoint / "model.safetensors").read_bytes())
     (checkpoint / "model.safetensors").unlink()
-    torch.save(weights | {"extra": _LeavesAMark()}, checkpoint / "pytorch_model.bin")
-    run = shardparity("check", checkpoint, "--checks", "forward")
+    torch.save(weights | more, checkpoint / name)
+    return weights
+
+
+def test_pickled_weights_are_read_only_when_trusted(shardparity, save_tiny):
+    pickled(checkpoint := save_tiny("GPT2Model"))
+    refused = shardparity("check", checkpoint, "--checks", "forward")
+    assert (refused.status, "--trust-pickles" in refused.err) == (2, True)
+    result = shardparity("check", checkpoint, "--checks", "forward", "--trust-pickles").result
+    assert (result["outcome"], "--trust-pickles" in result["command"]) == ("pass", True)
+
+
+@pytest.mark.parametrize("named_by", ["index", "config"])
+def test_a_pickle_that_another_file_names_is_refused_too(shardparity, save_tiny, named_by):
+    checkpoint = save_tiny("GPT2Model")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(pickled(checkpoint, "adapter_model.bin"), "adapter_model.bin")}
+    (checkpoint / "model.safetensors.index.json").write_text(json.dumps(index if named_by == "index" else {}))
+    if named_by == "config":
+        config = json.loads((checkpoint / "config.json").read_text())
+        (checkpoint / "config.json").write_text(json.dumps(config | {"transformers_weights": "adapter_model.bin"}))
+    assert "--trust-pickles" in shardparity("check", checkpoint, "--checks", "forward").err
+
+
+def test_of_a_trusted_pickle_only_tensors_are_read(shardparity, save_tiny, folder):
+    pickled(checkpoint := save_tiny("GPT2Model"), extra=_LeavesAMark())
+    run = shardparity("check", checkpoint, "--checks", "forward", "--trust-pickles")
     assert (run.status, "more than tensors" in run.err, (folder / "mark").exists()) == (2, True, False)

@@ -8,18 +8,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers.utils import cached_file
 
 from shardparity.catalog.configs import class_of, read_config
 from shardparity.catalog.first_layers import files_of_first_layers, with_first_layers
 from shardparity.core.errors import UsageError, one_line, some_of
 from shardparity.core.spec import ModelSpec
 
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_SAFE_FILES = ("model.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = (*_SAFE_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def checkpoint_config(spec: ModelSpec) -> Any:
@@ -35,10 +32,12 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
         options["config"], depths = with_first_layers(read_config(spec), spec.layers)
         files = files_of_first_layers(spec.location, spec.layers, depths)
     options |= {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    # An old pytorch_model.bin is a pickle, of which nothing but tensors may be read.
+    # Even of a pickle that is trusted, nothing but tensors may be read.
     options |= {"weights_only": True}
     options |= {"trust_remote_code": True} if spec.runs_remote_code else {}
     try:
+        if not spec.reads_pickles:
+            _require_safetensors(spec)
         with files as location:
             model, report = class_of(spec).from_pretrained(location, **options)
             for weight in model.parameters():
@@ -62,6 +61,23 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
     if {name for name, _ in model.named_parameters()} <= set(missing):
         raise UsageError(f"{spec.location} holds no weights of {spec.class_name}; name its class with --class")
     return model, missing
+
+
+def _require_safetensors(spec: ModelSpec) -> None:
+    """A config or an index may name a pickle too."""
+    lenient = dict.fromkeys(("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors"), False)
+    named = getattr(read_config(spec), "transformers_weights", None)
+    found = {name: cached_file(spec.location, name, **lenient) for name in ([named] if named else _SAFE_FILES)}
+    names = [name for name, path in found.items() if path]
+    for path in (path for name, path in found.items() if path and name.endswith(".json")):
+        document = json.loads(Path(path).read_bytes())
+        files = document.get("weight_map") if isinstance(document, dict) else None
+        names += map(str, files.values()) if isinstance(files, dict) else ()
+    if not names or not all(name.endswith((".safetensors", ".safetensors.index.json")) for name in names):
+        raise UsageError(
+            f"{spec.location} did not supply its weights as safetensors, and a pickle such as pytorch_model.bin "
+            "is not read unasked; add --trust-pickles if it has one that you trust, or else --shrink"
+        )
 
 
 def require_files(folder: Path, needs_weights: bool) -> None:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from shardparity import compat
 from shardparity.catalog import classes
@@ -48,7 +49,8 @@ def checkpoint_reading(location: str, class_name: str | None, settings: Settings
     if path.is_dir():
         require_files(path, needs_weights=not settings.shrink)
     spec = ModelSpec("", "", Task.BASE, source, path.as_posix() if path.exists() else location)
-    spec = with_class(replace(spec, layers=settings.layers, runs_remote_code=settings.trust_remote_code), class_name)
+    trust: dict[str, Any] = {"runs_remote_code": settings.trust_remote_code, "reads_pickles": settings.trust_pickles}
+    spec = with_class(replace(spec, layers=settings.layers, **trust), class_name)
     kind = "a folder" if path.is_dir() else "a config file" if path.is_file() else "a hub id"
     weights = f"the real weights of its first {spec.layers} layers" if spec.layers else "its real weights"
     form = ", shrunk from its config, with seeded weights" if settings.shrink else f" with {weights}"

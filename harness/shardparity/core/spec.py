@@ -79,6 +79,7 @@ class ModelSpec:
     layers: int | None = None
     """How many of a checkpoint's layers are kept."""
     runs_remote_code: bool = False
+    reads_pickles: bool = False
     recipes: str = field(default="", repr=False)
     """The user's own, as JSON."""
 

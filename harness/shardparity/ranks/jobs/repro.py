@@ -105,7 +105,7 @@ def _batches(case: Case, reference: Reference, replica: int) -> list[Arguments]:
 def _arguments(case: Case) -> str:
     spec, settings = case.spec, case.settings
     wanted = {"imports", "dtype", "device", "attention", "extra_outputs", "seed", "timeout", "atol", "rtol"}
-    wanted |= {"training", "samples", "own_models", "shrink", "layers", "trust_remote_code", "recipes"}
+    wanted |= {"training", "samples", "own_models", "shrink", "layers", "trust_remote_code", "trust_pickles", "recipes"}
     others = settings.model_dump(mode="json", include=wanted, exclude_unset=True)
     others |= {"checks": case.check, **({"options": case.options} if case.options else {})}
     plan = case.plan.model_dump(mode="json", exclude_unset=True)

@@ -45,13 +45,12 @@ def alone(case: Case, reference: Reference) -> float:
         yield
         seconds += time.process_time() - began
 
-    count = case.plan.microbatches_a_pass if trains else 1
-    control = Control(stream=reference._stream(count) if trains else [])
+    control = Control(stream=reference._stream(case.microbatches) if trains else [])
     # An exact check has no noise to measure.
     runs = runs_of(torch.float32, torch.float64)[: 1 if case.check == "roundtrip" else None]
     for replica in range(1 if trains else case.plan.replicas):
         for run in (*runs, (torch.float32, None)):
-            subject = reference._subject(case.check, count, control, replica, *run)
+            subject = reference._subject(case.check, case.microbatches, control, replica, *run)
             subject.arithmetic = timed
             with mock.patch.object(PlainTrainer, "update", timed()(PlainTrainer.update)):
                 load_check(case.check).observe(subject)

@@ -172,3 +172,19 @@ def test_training_settings_are_in_the_id_and_the_command(shardparity):
     forward, gradients = shardparity("check", "GPT2Model", *words).results
     assert (forward["variant"], gradients["variant"]) == ("", "batch_size=2")
     assert "--training batch_size=2" in gradients["command"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "ResNetForImageClassification --pp 2",
+        "LlamaForCausalLM --fsdp 2 --dtype float16 --training recompute=true",
+    ],
+)
+def test_checkpoint_is_judged_alike_alone_and_with_the_runs_that_training_leaves_it(shardparity, words):
+    def judged(checks):
+        result = shardparity("check", *words.split(), "--checks", checks).results[-1]
+        return {key: value for key, value in result.items() if key not in ("seconds", "cost")}
+
+    alone = judged("checkpoint")
+    assert (alone["outcome"], alone) == ("pass", judged("training,checkpoint"))

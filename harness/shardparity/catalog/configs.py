@@ -1,6 +1,5 @@
 """Reads a user's config, and finds the class that it is for. Remote code runs only where it was asked for."""
 
-import codecs
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,10 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from shardparity.catalog import classes
 from shardparity.core.errors import UsageError, nearest, one_line
-from shardparity.core.files import read_bytes
+from shardparity.core.files import has_a_mark, read_bytes
 from shardparity.core.spec import ModelSpec, Task
 
 _MAX_BYTES = 2**26
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _REMOTE_TASKS = {
     "AutoModelForImageTextToText": Task.IMAGE_TEXT_TO_TEXT,
     "AutoModelForCausalLM": Task.CAUSAL_LM,
@@ -41,7 +39,7 @@ def read_config(spec: ModelSpec) -> Any:
                 "check the spelling, your login and the network"
             ) from None
         file = Path(location, "config.json") if Path(location).is_dir() else Path(location)
-        if "valid JSON" in str(error) and file.is_file() and read_bytes(file, _MAX_BYTES).startswith(_MARKS):
+        if "valid JSON" in str(error) and file.is_file() and has_a_mark(read_bytes(file, _MAX_BYTES)):
             raise UsageError(
                 f"{file} begins with a byte-order mark, which transformers does not read; save it as UTF-8 without one"
             ) from None

@@ -15,7 +15,7 @@ from shardparity.checks.learner import Learner
 from shardparity.checks.merged_form import lost_by_from_pretrained
 from shardparity.checks.preparation import prepare
 from shardparity.checks.subject import Subject
-from shardparity.compare.observation import Observation, digest
+from shardparity.compare.observation import Measured, Observation, digest
 from shardparity.core.errors import ParityWarning, some_of
 from shardparity.core.plan import Plan
 from shardparity.parallelizers.training.merged import mergeable, own_buffers
@@ -105,6 +105,16 @@ def _uninterrupted(subject: Subject, learner: Learner, saved_at: int, later: ran
     subject.keep(seen)
     seen.values |= {f"changed by loading {how}": "" for how in ("unsplit", "under another plan", "under the same plan")}
     _resume(learner, later, seen)
+    return seen
+
+
+def measured_by_training(trained: Observation) -> Observation:
+    """The reference never stops, so its floats are those of `training`'s last step."""
+    floats = {name: value for name, value in trained.values.items() if isinstance(value, Measured)}
+    losses, each = floats["loss"].tensor, floats["loss of each micro-batch"].tensor
+    seen = Observation({f"resumed {name}": value for name, value in floats.items() if value.kind == "update"})
+    seen.values["resumed loss"] = Measured(losses[-1:])
+    seen.values["resumed loss of each micro-batch"] = Measured(each.chunk(len(losses))[-1])
     return seen
 
 

@@ -69,10 +69,14 @@ class Case:
         )
 
     @property
+    def microbatches(self) -> int:
+        """How many the unsplit model is given in a pass."""
+        return self.plan.microbatches_a_pass if self.check in TRAINING_CHECKS else 1
+
+    @property
     def control_key(self) -> tuple[Any, ...]:
         """Cases of one run that differ in this cannot share the unsplit model's runs."""
-        microbatches = self.plan.microbatches_a_pass if self.check in TRAINING_CHECKS else 1
-        return self.spec, self.plan.replicas, self.check, microbatches
+        return self.spec, self.plan.replicas, self.check, self.microbatches
 
     @property
     def file_name(self) -> str:
@@ -99,6 +103,7 @@ class Case:
         is_bare = spec.has_a_config and "/" not in spec.location and Path(spec.location).exists()
         words = ["shardparity", "check", "./" * is_bare + (spec.location or spec.class_name)]
         words += ["--shrink"] * (spec.source is Source.SHRUNK) + ["--trust-remote-code"] * spec.runs_remote_code
+        words += ["--trust-pickles"] * spec.reads_pickles
         for name, value in flags:
             flag = "--" + name.replace("_", "-")
             words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]

@@ -36,6 +36,10 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
+def has_a_mark(data: bytes) -> bool:
+    return data.startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
+
+
 def decode_text(data: bytes, source: str) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:

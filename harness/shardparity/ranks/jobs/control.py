@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardparity.catalog.copying import copy_of
 from shardparity.catalog.steadying import for_training
-from shardparity.checks import load_check
+from shardparity.checks import checkpoint, load_check
 from shardparity.checks.reloading import changed_by_loading
 from shardparity.checks.subject import Subject
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
@@ -60,6 +60,8 @@ class Reference:
         self._methods = case.methods
         self._dtype, self.device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
         self._controls: dict[tuple[Any, ...], Control] = {}
+        self._trained: dict[tuple[Any, ...], tuple[Observation, list[str]]] = {}
+        """The runs that measure `training`'s noise, with their notes. `checkpoint` would take the same steps."""
         built = build_for(case)
         self.model, self._own_inputs = built.model, built.own_inputs
         self.batch = self._make_batch(self._settings.seed, self._settings.samples)
@@ -75,27 +77,27 @@ class Reference:
             is_cpu = self.device.type == "cpu" and not self._settings.simulate
             # A real model's baselines are large, and a check's cases come together.
             self._controls = dict(list(self._controls.items())[-1:] if case.spec.is_tiny else ())
-            self._controls[key] = (self._take_control if is_cpu else self._beside_the_cpu)(case, key[-1])
+            self._controls[key] = (self._take_control if is_cpu else self._beside_the_cpu)(case)
         return self._controls[key]
 
-    def _take_control(self, case: Case, microbatches: int, device: torch.device | None = None) -> Control:
-        trains, settings = case.check in TRAINING_CHECKS, self._settings
+    def _take_control(self, case: Case, device: torch.device | None = None) -> Control:
+        trains, settings, microbatches = case.check in TRAINING_CHECKS, self._settings, case.microbatches
         control, exact = Control(stream=self._stream(microbatches) if trains else []), getattr(torch, case.exact)
         for replica in range(1 if trains or device else self._replicas):
             subject_for = partial(self._subject, case.check, microbatches, control, replica, device=device)
-            observe = partial(self._observe, case.check, control, subject_for)
+            observe = partial(self._observe, case, device, control, subject_for)
             control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact))
         for replica in range(len(control.baselines), self._replicas):
             control.baselines.append(control.baselines[0])
             control.scripts[replica], control.draws[replica] = control.scripts[0], control.draws[0]
         return control
 
-    def _beside_the_cpu(self, case: Case, microbatches: int) -> Control:
+    def _beside_the_cpu(self, case: Case) -> Control:
         """What the unsplit model can do on the CPU and not on the device is the device's failure, and no skip."""
-        settings, on_cpu = self._settings, partial(self._take_control, case, microbatches, torch.device("cpu"))
+        settings, on_cpu = self._settings, partial(self._take_control, case, torch.device("cpu"))
         name = settings.simulate or str(self.device)
         try:
-            control = self._take_control(case, microbatches)
+            control = self._take_control(case)
         except (UsageError, UnsupportedError):
             raise
         except Exception as error:
@@ -132,18 +134,27 @@ class Reference:
         """The runs of each baseline again, traced."""
         control, trains = self.control(case), case.check in TRAINING_CHECKS
         runs = runs_of(self._dtype, getattr(torch, case.exact))
-        subject = partial(self._subject, case.check, case.plan.microbatches_a_pass if trains else 1, control)
+        subject = partial(self._subject, case.check, case.microbatches, control)
         return [
             [examine(case.check, subject(replica, *run), parts) for run in runs]
             for replica in range(1 if trains else self._replicas)
         ]
 
-    def _observe(self, check: str, control: Control, subject_for: Callable[..., Subject], *run: Any) -> Observation:
+    def _observe(
+        self, case: Case, device: torch.device | None, control: Control, subject_for: Callable[..., Subject], *run: Any
+    ) -> Observation:
+        key, known = (case.microbatches, device, *run), len(control.notes)
+        if case.check == "checkpoint" and key in self._trained:
+            observation, notes = self._trained.pop(key)
+            control.notes += notes
+            return observation
         subject = subject_for(*run)
-        observation: Observation = load_check(check).observe(subject)
+        seen: Observation = load_check(case.check).observe(subject)
         if run == (self._dtype, None):
             control.impossible, control.draws[subject.replica] = subject.impossible, subject.has_drawn
-        return observation
+        elif case.check == "training":
+            self._trained[key] = checkpoint.measured_by_training(seen), control.notes[known:]
+        return seen
 
     def _subject(
         self,

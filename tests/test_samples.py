@@ -112,6 +112,23 @@ def test_a_dataset_file(folder):
         samples.texts(given(text={"dataset": "rows.jsonl", "split": "test"}), 2)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.csv", 'text,note\n"Café, noir",a\nNA,b\n'),
+        ("rows.csv", "note;TEXT \r\na;Café, noir\r\nb;NA\r\n"),
+        ("rows.csv", "note\tText\na\tCafé, noir\nb\tNA\n"),
+        ("rows.csv", 'note, text\na, "Café, noir"\nb, NA\n'),
+        ("rows.jsonl", '{"text": "Café, noir"}\r\n{"text": "NA"}\r\n'),
+        ("rows.txt", "Café, noir\r\nNA\r\n"),
+    ],
+)
+def test_a_dataset_file_as_people_save_it(folder, name, content, encoding):
+    (folder / name).write_bytes(content.encode(encoding))
+    assert samples.texts(given(text={"dataset": name}), 2) == ["Café, noir", "NA"]
+
+
 @pytest.mark.parametrize("layout", ["saved", "repository"])
 def test_a_datasets_audio_and_images_are_decoded_here(folder, layout):
     (picture,), png = draw_images(1, 0), io.BytesIO()

@@ -40,10 +40,13 @@ def has_a_mark(data: bytes) -> bool:
     return data.startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
 
 
+def encoding_of(data: bytes) -> str:
+    return next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig" if has_a_mark(data) else "utf-8")
+
+
 def decode_text(data: bytes, source: str) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source}: line {line} is not valid UTF-8 text; save the file as UTF-8") from None

@@ -51,7 +51,7 @@ def alone(case: Case, reference: Reference) -> float:
     for replica in range(1 if trains else case.plan.replicas):
         for run in (*runs, (torch.float32, None)):
             subject = reference._subject(case.check, case.microbatches, control, replica, *run)
-            subject.arithmetic = timed
+            subject.arithmetic, subject.known = timed, {}
             with mock.patch.object(PlainTrainer, "update", timed()(PlainTrainer.update)):
                 load_check(case.check).observe(subject)
             control.impossible, control.draws[replica] = subject.impossible, subject.has_drawn

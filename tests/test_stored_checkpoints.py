@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed import checkpoint as dcp
 
@@ -83,3 +84,22 @@ def test_a_damaged_file_of_shards_is_refused(on_ranks, tmp_path, damage, rank):
         (trainer_of(small()).save(tmp_path / "other") / "shards" / "rank-0-of-1.safetensors").replace(file)
     with pytest.raises(UsageError, match=r"is damaged|and this model differ"):
         Trainer(tiny("GPT2LMHeadModel")).load(place)
+
+
+def test_a_buffer_of_another_shape_is_refused(tmp_path):
+    def with_buffer(size):
+        (model := nn.Linear(2, 2)).register_buffer("seen", torch.zeros(size))
+        return Trainer(model)
+
+    with_buffer(3).save(tmp_path)
+    with pytest.raises(UsageError, match=r"buffer/seen in the shape \[3\], not \[4\]"):
+        with_buffer(4).load(tmp_path)
+
+
+def test_replicas_write_each_weight_once_and_share_the_work(on_ranks, tmp_path):
+    place, _ = on_ranks(2, with_a_trainer.saves_a_checkpoint, tmp_path, {"dp": 2})
+    first, second = (load_file(file) for file in (place / "shards").iterdir())
+    assert sorted([*first, *second]) == sorted(
+        f"weight/{name}" for name, _ in tiny("GPT2LMHeadModel").named_parameters()
+    )
+    assert 0.8 < sum(map(torch.numel, first.values())) / sum(map(torch.numel, second.values())) < 1.25

@@ -21,7 +21,9 @@ def prepare(subject: Subject) -> nn.Module:
     if (layer := frozen_layer(model)) is not None:
         layer.requires_grad_(False)
     if subject.is_reference and subject.dtype == torch.float64:
-        _examine(subject, model)
+        if "notes on the loss" not in subject.known:
+            subject.known["notes on the loss"] = _examine(subject, model)
+        subject.notes += subject.known["notes on the loss"]
     return model
 
 
@@ -30,7 +32,7 @@ def frozen_layer(model: nn.Module) -> nn.Module | None:
     return layers[len(layers) // 2] if len(layers) > 1 else None
 
 
-def _examine(subject: Subject, model: nn.Module) -> None:
+def _examine(subject: Subject, model: nn.Module) -> list[str]:
     """The reference is always given the twin's micro-batches. Where that changes nothing, it stands for the whole."""
     trainer = PlainTrainer(copy_of(model), subject.settings.training, None, objective)
 
@@ -47,7 +49,8 @@ def _examine(subject: Subject, model: nn.Module) -> None:
             "use nn.Dropout, or keep the rate in an attribute with 'drop' in its name"
         )
     if subject.batch.rows > 1 and abs(whole - loss(2, seed=0)) > _SAME_IN_FLOAT64 * abs(whole):
-        subject.notes.append(
+        return [
             "cutting a batch changes this model's loss, as batch norm, a contrastive or router loss or terms with "
             "counts of their own do, so the reference was micro-batched alike"
-        )
+        ]
+    return []

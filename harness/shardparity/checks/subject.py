@@ -57,6 +57,8 @@ class Subject:
     """The optional steps that the unsplit model cannot take, and why."""
     script: dict[str, Any] = field(default_factory=dict)
     """The choices that the plain reference run made, and every other run follows."""
+    known: dict[str, Any] = field(default_factory=dict)
+    """What any check has found out about the unsplit model and its batch, for the others."""
     may_draw: bool = True
     """Watching for random numbers is slow, so it stops where the plain reference run has drawn none."""
     has_drawn: bool = False

@@ -15,29 +15,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
-from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.futures import Future
 
-Tensors = dict[str, torch.Tensor]
+from shardparity.parallelizers.training.shard_plans import ALL, LoadPlanner, SavePlanner, Tensors
+from shardparity.parallelizers.training.weights import local
+
 _FILE = re.compile(r"rank-\d+-of-(\d+)\.safetensors")
-# torch inspects and logs each outermost key, which takes longer than writing a small tensor.
-_ALL = "tensors"
-_FLAT: dict[str, Any] = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
 
 def write(tensors: Tensors, folder: Path, group: Any, in_background: bool) -> Any:
     """Collective, unless `group` is None. In the background, it returns a future."""
     save: Any = state_dict_saver.async_save if in_background else state_dict_saver.save
-    how = {"storage_writer": _Writer(folder), "planner": _SavePlanner(**_FLAT)}
+    how = {"storage_writer": _Writer(folder), "planner": SavePlanner()}
     with _quiet_about_one_process():
-        future = save({_ALL: tensors}, **how, process_group=group, no_dist=group is None)
+        future = save({ALL: tensors}, **how, process_group=group, no_dist=group is None)
     return future if in_background else None
 
 
@@ -57,29 +53,13 @@ class Stored:
 
     def fill(self, tensors: Tensors) -> None:
         with _quiet_about_one_process():
-            state_dict_loader.load(
-                {_ALL: tensors}, storage_reader=self._reader, planner=_LoadPlanner(**_FLAT), no_dist=True
-            )
+            state_dict_loader.load({ALL: tensors}, storage_reader=self._reader, planner=LoadPlanner(), no_dist=True)
 
 
 def _require_every_file(folder: Path) -> None:
     counts = [int(match[1]) for path in folder.iterdir() if (match := _FILE.fullmatch(path.name))]
     if set(counts) != {len(counts)}:
         raise EOFError(f"it has {len(counts)} of {max(counts, default='its')} files of shards")
-
-
-class _SavePlanner(DefaultSavePlanner):
-    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        super().set_up_planner(state_dict[_ALL], storage_meta, is_coordinator)
-
-    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        """The metadata is not written, and would be sent to every rank."""
-        return super().create_global_plan(all_plans)[0], Metadata({})
-
-
-class _LoadPlanner(DefaultLoadPlanner):
-    def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
-        super().set_up_planner(state_dict[_ALL], metadata, is_coordinator)
 
 
 class _Writer(FileSystemWriter):
@@ -92,9 +72,8 @@ class _Writer(FileSystemWriter):
         ]
 
     def write_data(self, plan: SavePlan, planner: Any) -> Future[list[Any]]:
-        items: dict[str, Any] = {item.index.fqn: item for item in plan.items}
-        places = {name: {"saved_offsets": list(item.tensor_data.chunk.offsets)} for name, item in items.items()}
-        tensors = _apart({name: planner.resolve_data(item) for name, item in items.items()})
+        places = {name: {"saved_offsets": offsets} for name, (offsets, _) in plan.planner_data.items()}
+        tensors = _apart({name: local(planner.state_dict[name]) for name in places})
         path = Path(self.path, plan.storage_data)
         save_file(tensors, path, {"format": "pt", "DCP_SHARDING_INFO": json.dumps(places)})
         with path.open("rb") as file:

@@ -62,6 +62,7 @@ class Reference:
         self._controls: dict[tuple[Any, ...], Control] = {}
         self._trained: dict[tuple[Any, ...], tuple[Observation, list[str]]] = {}
         """The runs that measure `training`'s noise, with their notes. `checkpoint` would take the same steps."""
+        self._known: dict[str, Any] = {}
         built = build_for(case)
         self.model, self._own_inputs = built.model, built.own_inputs
         self.batch = self._make_batch(self._settings.seed, self._settings.samples)
@@ -183,6 +184,7 @@ class Reference:
             microbatches_a_pass=microbatches,
             impossible=dict(control.impossible),
             script=control.scripts[replica],
+            known=self._known,
             may_draw=control.draws.get(replica, True),
             notes=control.notes,
             methods=self._methods,

@@ -32,7 +32,7 @@ def cpu_seconds() -> float:
 
 
 def alone(case: Case, reference: Reference) -> float:
-    """The unsplit model's calls, backward passes and optimizer steps: in the four runs, and one more for the twin's.
+    """The unsplit model's calls, backward passes and optimizer steps: in the suite's runs, and one for the twin's.
 
     Copying it, reading its values, saving and loading are the suite's work, and are not timed.
     """
@@ -46,12 +46,12 @@ def alone(case: Case, reference: Reference) -> float:
         seconds += time.process_time() - began
 
     control = Control(stream=reference._stream(case.microbatches) if trains else [])
-    # An exact check has no noise to measure.
-    runs = runs_of(torch.float32, torch.float64)[: 1 if case.check == "roundtrip" else None]
+    # `roundtrip` is exact, and `checkpoint` has its noise from `training`'s runs, which count once.
+    runs = runs_of(torch.float32, torch.float64)[: 1 if case.check in ("roundtrip", "checkpoint") else None]
     for replica in range(1 if trains else case.plan.replicas):
         for run in (*runs, (torch.float32, None)):
             subject = reference._subject(case.check, case.microbatches, control, replica, *run)
-            subject.arithmetic, subject.known = timed, {}
+            subject.arithmetic = timed
             with mock.patch.object(PlainTrainer, "update", timed()(PlainTrainer.update)):
                 load_check(case.check).observe(subject)
             control.impossible, control.draws[replica] = subject.impossible, subject.has_drawn

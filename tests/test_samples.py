@@ -120,6 +120,14 @@ def test_a_dataset_file(folder):
         ("rows.csv", "note;TEXT \r\na;Café, noir\r\nb;NA\r\n"),
         ("rows.csv", "note\tText\na\tCafé, noir\nb\tNA\n"),
         ("rows.csv", 'note, text\na, "Café, noir"\nb, NA\n'),
+        ("rows.csv", 'text,label\n"Café, noir",a,\nNA,b,\n'),
+        ("rows.csv", '\nid,prompt\n1,"Café, noir"\n,\n2,NA\n'),
+        ("rows.csv", "sep=;\r\ntext\r\nCafé, noir\r\nNA\r\n"),
+        ("rows.csv", 'text;"score (a, b, c)"\nCafé, noir;1\nNA\n'),
+        ("rows.TSV", "text\nCafé, noir\nNA\n"),
+        ("rows [1].csv", 'text\n"Café, noir"\nNA\n'),
+        ("rows [1].txt", "Café, noir\nNA\n"),
+        ("rows [1].jsonl", '{"text": "Café, noir"}\n{"text": "NA"}\n'),
         ("rows.jsonl", '{"text": "Café, noir"}\r\n{"text": "NA"}\r\n'),
         ("rows.txt", "Café, noir\r\nNA\r\n"),
     ],
@@ -127,6 +135,23 @@ def test_a_dataset_file(folder):
 def test_a_dataset_file_as_people_save_it(folder, name, content, encoding):
     (folder / name).write_bytes(content.encode(encoding))
     assert samples.texts(given(text={"dataset": name}), 2) == ["Café, noir", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("rows.csv", b"\ntext\nplain\nHello, world\n", "line 4: it has more fields than the header; put a text"),
+        ("rows.csv", b'text\n"never closed\nnext\n', "line 3: unexpected end of data"),
+        ("rows.csv", b"text\n", "is empty"),
+        ("rows.csv", b"question,answer\nwhy,so\n", "no column 'text'"),
+        ("rows.csv", "text\nCafé noir\n".encode("cp1252"), "save the file as UTF-8"),
+        ("rows.txt", "Café noir\n".encode("cp1252"), "save the file as UTF-8"),
+    ],
+)
+def test_a_dataset_file_that_has_no_one_reading_is_refused(folder, name, content, message):
+    (folder / name).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        samples.texts(given(text={"dataset": name}), 2)
 
 
 @pytest.mark.parametrize("layout", ["saved", "repository"])

@@ -1,6 +1,6 @@
 """Reads the first rows of one column of a `datasets` source, local or on the hub."""
 
-import re
+import glob
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,17 @@ from typing import Any
 from shardparity.core.errors import UsageError, one_line, way_out
 from shardparity.core.files import encoding_of
 from shardparity.core.samples import SampleSource
+from shardparity.inputs import table
 
-_BUILDERS = {".csv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet", ".txt": "text"}
+_BUILDERS = {".json": "json", ".jsonl": "json", ".parquet": "parquet", ".txt": "text"}
 _FEATURES = {"text": "Value", "image": "Image", "audio": "Audio"}
-_HEADER_BYTES = 2**16
 
 
 def read_column(source: SampleSource, kind: str, count: int) -> list[Any]:
     """Texts as strings, and images and audio undecoded, since `datasets` would need torchcodec for audio."""
+    path = Path(source.dataset or "")
+    if path.is_file() and path.suffix.lower() in table.SUFFIXES:
+        return _read_table_column(path, source, kind, count)
     try:
         import datasets
     except ImportError:
@@ -24,14 +27,23 @@ def read_column(source: SampleSource, kind: str, count: int) -> list[Any]:
     try:
         split = _choose_split(_open(datasets, source), source)
         # Arrow rows come as they are stored, with no decoding of any column.
-        tables = list(islice(split.with_format("arrow").iter(batch_size=1), count))
-        column = _choose_column(source, kind, split.features or {}, tables[0].column_names if tables else [])
-        return [table[column][0].as_py() for table in tables]
+        rows = list(islice(split.with_format("arrow").iter(batch_size=1), count))
+        column = _choose_column(source, kind, rows[0].column_names if rows else [], _suitable(kind, split.features))
+        return [row[column][0].as_py() for row in rows]
     except UsageError:
         raise
     except Exception as error:
-        advice = "correct the file" if Path(source.dataset or "").is_file() else "check its name"
+        advice = "correct the file" if path.is_file() else "check its name"
+        advice = "save the file as UTF-8" if isinstance(error, UnicodeError) else advice
         raise UsageError(f"cannot read the dataset {source.dataset}: {one_line(error, 160)}; {advice}") from None
+
+
+def _read_table_column(path: Path, source: SampleSource, kind: str, count: int) -> list[str]:
+    # A file is the one split that `datasets` would make of it.
+    columns = _choose_split({"train": table.read_table(path, count)}, source)
+    suitable = [name for name, cells in columns.items() if kind == "text" and table.holds_words(cells)]
+    cells: list[str] = columns[_choose_column(source, kind, list(columns), suitable)]
+    return cells
 
 
 def _open(datasets: Any, source: SampleSource) -> Any:
@@ -39,9 +51,10 @@ def _open(datasets: Any, source: SampleSource) -> Any:
     if path.is_file():
         suffix = path.suffix.lower()
         if suffix not in _BUILDERS:
-            raise UsageError(f"{path} is no kind of dataset file; {way_out(suffix, _BUILDERS)}")
+            raise UsageError(f"{path} is no kind of dataset file; {way_out(suffix, [*table.SUFFIXES, *_BUILDERS])}")
         builder = _BUILDERS[suffix]
-        return datasets.load_dataset(builder, data_files=str(path), streaming=True, **_as_saved(path, builder))
+        pattern = glob.escape(str(path.absolute()))
+        return datasets.load_dataset(builder, data_files=pattern, streaming=True, **_as_saved(path, builder))
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return datasets.load_from_disk(str(path))
     return datasets.load_dataset(source.dataset, source.name, streaming=True)
@@ -52,15 +65,10 @@ def _as_saved(path: Path, builder: str) -> dict[str, Any]:
     if builder == "parquet":
         return {}
     with path.open("rb") as file:
-        start = file.read(_HEADER_BYTES)
+        start = file.read(4)
     if not start:
         raise UsageError(f"the dataset {path} is empty; give a file with rows")
-    options: dict[str, Any] = {"encoding": encoding_of(start)}
-    if builder == "csv":
-        header = re.split("[\r\n]", start.decode(options["encoding"], "replace"))[0]
-        # A text that reads "NA" or "null" is a text.
-        options |= {"sep": max(",;\t", key=header.count), "skipinitialspace": True, "keep_default_na": False}
-    return options
+    return {"encoding": encoding_of(start)}
 
 
 def _choose_split(loaded: Any, source: SampleSource) -> Any:
@@ -72,7 +80,15 @@ def _choose_split(loaded: Any, source: SampleSource) -> Any:
     return loaded[name]
 
 
-def _choose_column(source: SampleSource, kind: str, features: dict[str, Any], columns: list[str]) -> str:
+def _suitable(kind: str, features: dict[str, Any] | None) -> list[str]:
+    return [
+        name
+        for name, feature in (features or {}).items()
+        if type(feature).__name__ == _FEATURES[kind] and (kind != "text" or "string" in feature.dtype)
+    ]
+
+
+def _choose_column(source: SampleSource, kind: str, columns: list[str], suitable: list[str]) -> str:
     if not columns:
         raise UsageError(f"the dataset {source.dataset} has no rows; choose another split")
     wanted = source.column or kind
@@ -80,11 +96,6 @@ def _choose_column(source: SampleSource, kind: str, features: dict[str, Any], co
         return wanted
     if len(alike := [name for name in columns if name.strip().casefold() == wanted.casefold()]) == 1:
         return alike[0]
-    suitable = [
-        name
-        for name, feature in features.items()
-        if type(feature).__name__ == _FEATURES[kind] and (kind != "text" or "string" in feature.dtype)
-    ]
     if not source.column and len(suitable) == 1:
         return suitable[0]
     raise UsageError(f"the dataset {source.dataset} has no column '{wanted}'; set column: {way_out(wanted, columns)}")

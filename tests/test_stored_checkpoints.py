@@ -1,11 +1,12 @@
 """The trainer's checkpoints as files: an earlier schema, other readers, damage."""
 
+import json
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed import checkpoint as dcp
 
@@ -72,7 +73,7 @@ def test_torchs_own_reader_gets_whole_weights_from_the_shards(on_ranks, tmp_path
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("damage", ["gone", "halved", "of another model"])
+@pytest.mark.parametrize("damage", ["gone", "halved", "of another model", "of another save"])
 def test_a_damaged_file_of_shards_is_refused(on_ranks, tmp_path, damage, rank):
     place, _ = on_ranks(2, with_a_trainer.saves_a_checkpoint, tmp_path / "run", {"fsdp": 2})
     file = place / "shards" / f"rank-{rank}-of-2.safetensors"
@@ -80,10 +81,33 @@ def test_a_damaged_file_of_shards_is_refused(on_ranks, tmp_path, damage, rank):
         file.unlink()
     elif damage == "halved":
         file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    elif damage == "of another save":
+        other, _ = on_ranks(2, with_a_trainer.saves_a_checkpoint, tmp_path / "other", {"fsdp": 2})
+        (other / "shards" / file.name).replace(file)
     else:
         (trainer_of(small()).save(tmp_path / "other") / "shards" / "rank-0-of-1.safetensors").replace(file)
-    with pytest.raises(UsageError, match=r"is damaged|and this model differ"):
+    with pytest.raises(UsageError, match=f"is damaged: {file.name} "):
         Trainer(tiny("GPT2LMHeadModel")).load(place)
+
+
+def test_other_files_among_the_shards_are_left_alone(tmp_path):
+    first, second = trainer_of(small()), trainer_of(small())
+    first.step(BATCH)
+    shards = first.save(tmp_path) / "shards"
+    (shards / "._rank-0-of-1.safetensors").write_bytes(b"\0\5\26\7 Mac OS X")
+    save_file({"stray": torch.ones(2)}, shards / "model.safetensors")
+    second.load(tmp_path)
+    assert second.step(BATCH) == first.step(BATCH)
+
+
+@pytest.mark.parametrize("field", ["steps", "clean_steps", "loss_scale", "optimizer"])
+def test_a_damaged_progress_file_is_refused_before_the_model_changes(tmp_path, field):
+    file = trainer_of(small()).save(tmp_path) / "progress.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {field: None}))
+    before = (model := small())[0].weight.clone()
+    with pytest.raises(UsageError, match=f"no valid '{field}'"):
+        trainer_of(model).load(tmp_path)
+    assert torch.equal(model[0].weight, before)
 
 
 def test_a_buffer_of_another_shape_is_refused(tmp_path):

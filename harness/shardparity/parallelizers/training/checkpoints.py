@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -44,8 +45,11 @@ class Checkpoints:
         if training.save_merged and mergeable(self._model, self._weights) is not None:
             save_merged(self._model, self._weights, place)
         tensors = self._tensors_to_save(state)
+        # Files of two saves fit each other, and would load as a model that never was.
+        save_id = self._weights.from_every_rank(uuid.uuid4().hex)[0]
+        files, progress = place / step_folders.SHARDS, {**progress, "save_id": save_id}
         with _explained(f"cannot write {place}", "free some space, or choose another folder"):
-            shards = shard_files.write(tensors, place / step_folders.SHARDS, self._group(), training.save_async)
+            shards = shard_files.write(tensors, files, save_id, self._group(), training.save_async)
 
         def finish() -> None:
             if shards:
@@ -79,7 +83,7 @@ class Checkpoints:
                 f"{folder} has the state of {progress['optimizer']}, not {optimizer}; resume with that one"
             )
         with self._reading(folder):
-            files = shard_files.Stored(folder / step_folders.SHARDS, is_pickled=progress["schema"] == 1)
+            files = shard_files.Stored(folder / step_folders.SHARDS, progress.get("save_id"), progress["schema"] == 1)
         stored, weights, held = files.entries, self._weights, self._weights.held
         buffers = {
             f"buffer/{plain_name(name)}": each for name, each in self._model.named_buffers(remove_duplicate=False)
@@ -178,6 +182,8 @@ class Checkpoints:
 def _explained(what: str, way_out: str) -> Iterator[None]:
     try:
         yield
+    except shard_files.DamageError as error:
+        raise UsageError(f"{what}: {error}; {way_out}") from None
     except (CheckpointException, OSError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
         raise UsageError(f"{what}: {one_line(cause, 160)}; {way_out}") from error

@@ -14,6 +14,7 @@ from shardparity.core.files import write_atomically
 SCHEMA = 2
 SHARDS = "shards"
 _PROGRESS = "progress.json"
+_FIELDS = {"steps": (int,), "clean_steps": (int,), "loss_scale": (int, float), "optimizer": (str,)}
 _STEP = re.compile(r"step-\d+")
 
 
@@ -53,4 +54,6 @@ def find_latest(folder: Path) -> tuple[Path, dict[str, Any]]:
         raise UsageError(f"{found[-1] / _PROGRESS} is damaged; load an earlier step") from None
     if schema not in (1, SCHEMA):
         raise UsageError(f"{found[-1]} is a checkpoint of schema {schema}; upgrade shardparity to load it")
+    if wrong := [name for name, kinds in _FIELDS.items() if type(progress.get(name)) not in kinds]:
+        raise UsageError(f"{found[-1] / _PROGRESS} is damaged: it has no valid '{wrong[0]}'; load an earlier step")
     return found[-1], progress

@@ -32,23 +32,30 @@ def usual_test(rank: int, case: Case, folder: str) -> None:
     torch.distributed.destroy_process_group()
 
 
-def main() -> None:
+def seconds_on_fresh_ranks(case: Case) -> float:
+    from torch.multiprocessing import spawn
+
     began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        spawn(usual_test, (case, folder), nprocs=2)
+    return time.monotonic() - began
+
+
+def main() -> None:
+    began, outcomes, sample, fresh_seconds = time.monotonic(), Counter[str](), [], 0.0
     with Session(Settings()) as session:
         core = [spec.class_name for family in session.families((), core_only=True) for spec in family]
     with Session(Settings(models=core, profile="full", checks=("forward",))) as session:
         session.look_ahead(cases := [case for case in session.select().cases if case.plan in PLANS])
-        outcomes = Counter(str(session.run(case).outcome) for case in cases)
+        for number, case in enumerate(cases):
+            outcomes[str(session.run(case).outcome)] += 1
+            # In turn, so that a machine whose speed drifts slows both sides alike.
+            if number % EVERY == 0:
+                sample.append(case)
+                fresh_seconds += seconds_on_fresh_ranks(case)
     assert outcomes.keys() == {"pass"}, outcomes
-    ours = len(cases) / (time.monotonic() - began) * 60
-
-    from torch.multiprocessing import spawn
-
-    began, sample = time.monotonic(), cases[::EVERY]
-    for case in sample:
-        with tempfile.TemporaryDirectory() as folder:
-            spawn(usual_test, (case, folder), nprocs=2)
-    fresh = len(sample) / (time.monotonic() - began) * 60
+    ours = len(cases) / (time.monotonic() - began - fresh_seconds) * 60
+    fresh = len(sample) / fresh_seconds * 60
     print(f"the suite, with its start: {ours:.1f} cases a minute, {dict(outcomes)}")
     print(f"fresh ranks: {fresh:.1f} cases a minute, over {len(sample)} of them")
     print(f"ratio: {ours / fresh:.1f}")

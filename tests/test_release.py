@@ -27,5 +27,7 @@ def test_an_install_runs_outside_the_checkout(folder, project_root, way):
     assert python("-c", where, **there).stdout.startswith(str(folder / "site"))
     python("-m", "shardparity", "run", "--shard", "1/10", "--strict", "--out", "run.json", **there)
     assert {result["outcome"] for result in json.loads((empty / "run.json").read_text())["results"]} == {"pass"}
-    python("-m", "shardparity", "report", "run.json", "--out", "report.html", **there)
+    # A report refuses a shard without the others.
+    python("-m", "shardparity", "check", "BertModel", "--checks", "forward", "--out", "whole.json", **there)
+    python("-m", "shardparity", "report", "whole.json", "--out", "report.html", **there)
     assert "<script" in (empty / "report.html").read_text()

@@ -59,6 +59,7 @@ def test_the_script_shows_the_fault_without_the_harness(shardparity, folder, pro
     assert "after 1 backward" not in shown.stdout
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_the_harness_gets_a_script_that_calls_it(shardparity, folder):
     words = ("--option", "fault=NeverUpdates", "--repro", "bugs")
     script = (

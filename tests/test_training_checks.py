@@ -14,7 +14,9 @@ def verdict(shardparity):
     return run
 
 
-@pytest.mark.parametrize("model", ["LlamaForCausalLM", "T5ForConditionalGeneration"])
+@pytest.mark.parametrize(
+    "model", ["LlamaForCausalLM", pytest.param("T5ForConditionalGeneration", marks=pytest.mark.slow)]
+)
 def test_every_check_passes_on_two_splits_at_once(shardparity, model):
     finished = shardparity("check", model, "--pp", 2, "--tp", 2, "--checks", ",".join(checks.NAMES))
     assert finished.outcomes == ["pass"] * 6

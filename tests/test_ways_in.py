@@ -7,6 +7,7 @@ def check(shardparity, parallelizer, *words, model="BertForMaskedLM"):
     return shardparity("check", model, "--tp", 2, "--parallelizer", parallelizer, *words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "axis", "backend"),
     [("ddp", "--dp", "eager"), ("fsdp", "--fsdp", "eager"), ("tensor", "--tp", "aot_eager")],

@@ -21,6 +21,7 @@ jobs:
           python-version: "3.11"
       - run: pip install tox
       - run: tox -e lint,tests -- -n 2
+      - run: tox -e tests -- -n 2 -m slow
 
   parity:
     runs-on: ubuntu-latest

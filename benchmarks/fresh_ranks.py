@@ -42,7 +42,7 @@ def seconds_on_fresh_ranks(case: Case) -> float:
 
 
 def main() -> None:
-    began, outcomes, sample, fresh_seconds = time.monotonic(), Counter[str](), [], 0.0
+    began, outcomes, sample = time.monotonic(), Counter[str](), list[float]()
     with Session(Settings()) as session:
         core = [spec.class_name for family in session.families((), core_only=True) for spec in family]
     with Session(Settings(models=core, profile="full", checks=("forward",))) as session:
@@ -51,11 +51,10 @@ def main() -> None:
             outcomes[str(session.run(case).outcome)] += 1
             # In turn, so that a machine whose speed drifts slows both sides alike.
             if number % EVERY == 0:
-                sample.append(case)
-                fresh_seconds += seconds_on_fresh_ranks(case)
+                sample.append(seconds_on_fresh_ranks(case))
     assert outcomes.keys() == {"pass"}, outcomes
-    ours = len(cases) / (time.monotonic() - began - fresh_seconds) * 60
-    fresh = len(sample) / fresh_seconds * 60
+    ours = len(cases) / (time.monotonic() - began - sum(sample)) * 60
+    fresh = len(sample) / sum(sample) * 60
     print(f"the suite, with its start: {ours:.1f} cases a minute, {dict(outcomes)}")
     print(f"fresh ranks: {fresh:.1f} cases a minute, over {len(sample)} of them")
     print(f"ratio: {ours / fresh:.1f}")

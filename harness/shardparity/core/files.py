@@ -44,6 +44,11 @@ def encoding_of(data: bytes) -> str:
     return next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig" if has_a_mark(data) else "utf-8")
 
 
+def encoding_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return encoding_of(file.read(len(codecs.BOM_UTF32_LE)))
+
+
 def decode_text(data: bytes, source: str) -> str:
     try:
         text = data.decode(encoding_of(data))

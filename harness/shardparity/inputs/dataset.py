@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardparity.core.errors import UsageError, one_line, way_out
-from shardparity.core.files import encoding_of
+from shardparity.core.files import encoding_of_file
 from shardparity.core.samples import SampleSource
 from shardparity.inputs import table
 
@@ -64,11 +64,9 @@ def _as_saved(path: Path, builder: str) -> dict[str, Any]:
     """The builder's options for a file of text, from its beginning."""
     if builder == "parquet":
         return {}
-    with path.open("rb") as file:
-        start = file.read(4)
-    if not start:
+    if not path.stat().st_size:
         raise UsageError(f"the dataset {path} is empty; give a file with rows")
-    return {"encoding": encoding_of(start)}
+    return {"encoding": encoding_of_file(path)}
 
 
 def _choose_split(loaded: Any, source: SampleSource) -> Any:

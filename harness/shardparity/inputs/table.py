@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from shardparity.core.errors import UsageError
-from shardparity.core.files import encoding_of
+from shardparity.core.files import encoding_of_file
 
 SUFFIXES = (".csv", ".tsv")
 _MAX_LINE = 2**20
@@ -21,9 +21,7 @@ _EXCELS_HINT = re.compile(r"sep=([,;\t|])\s*", re.IGNORECASE)
 def read_table(path: Path, count: int) -> dict[str, list[str]]:
     """The first rows, by column."""
     try:
-        with path.open("rb") as start:
-            encoding = encoding_of(start.read(4))
-        with path.open(encoding=encoding, newline="") as file:
+        with path.open(encoding=encoding_of_file(path), newline="") as file:
             rows = _rows(path, iter(lambda: file.readline(_MAX_LINE), ""))
             header, body = next(rows, []), list(islice(rows, count))
     except UnicodeError:

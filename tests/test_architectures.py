@@ -176,3 +176,7 @@ def test_a_type_that_is_not_covered_says_why_in_words(shardparity):
     result = shardparity("check", "TvpModel", "--checks", "forward").result
     assert result["outcome"] == "unavailable"
     assert result["message"].startswith("its visual prompt is larger than a tiny image; the unsplit model")
+
+
+def test_a_tiny_decoder_of_masked_patches_gives_the_whole_image_back(shardparity):
+    assert shardparity("check", "ViTForMaskedImageModeling", "--pp", 2, "--checks", "forward").outcomes == ["pass"]

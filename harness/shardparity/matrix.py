@@ -29,6 +29,8 @@ QUICK_PLANS = (DEFAULT_PLAN, Plan(tp=2), Plan(fsdp=2))
 # The quick profile's size. More checks and plans take turns within it, and do not add to it.
 QUICK_CLASSES_A_FAMILY = 2
 QUICK_CHECKS_A_CLASS = 1
+# It takes no turn, so that the other checks keep their classes, and histories their cases.
+QUICK_CLASSES_A_DROPOUT = 13
 
 Ask = Callable[..., Any]
 """Runs `module:function` where torch is loaded."""
@@ -49,13 +51,15 @@ class Matrix:
         self._own_models = abilities.models | settings.handed.models | described
         supported = [name for name in DEFAULT_CHECKS if name not in abilities.unsupported_checks]
         self._checks = list(dict.fromkeys(settings.checks)) or supported
+        self._draws: dict[ModelSpec, bool] = {}
 
     def for_model(self, model: str, class_name: str | None) -> Selection:
         reading = self._read(model, class_name)
         if (self._settings.shrink or self._settings.layers) and not reading.specs[0].has_a_config:
             flag = "--shrink" if self._settings.shrink else "--layers"
             raise UsageError(f"{flag} goes with a hub id or a folder, and {model} is {reading.description}; drop it")
-        return _selection(self._cases(reading.specs, DEFAULT_PLAN), [f"{model} is {reading.description}"])
+        cases = self._cases(reading.specs, DEFAULT_PLAN, is_named=True)
+        return _selection(cases, [f"{model} is {reading.description}"])
 
     def for_run(self) -> Selection:
         settings = self._settings
@@ -68,7 +72,7 @@ class Matrix:
         else:
             others = [] if specs else self._ask(".catalog.classes:specs_outside_the_core")
             specs = specs or self._ask(".catalog.classes:core_specs")
-            cases = self._cases(specs, DEFAULT_PLAN) + self._outside_the_core(others)
+            cases = self._cases(specs, DEFAULT_PLAN, is_named=bool(readings)) + self._outside_the_core(others)
             if settings.profile == "full" and not (settings.plan.names_mesh or settings.plan.options):
                 cases += [case for plan in FULL_PLANS for case in self._cases(specs, plan)]
                 for plan in FULL_PLANS_A_FAMILY:
@@ -79,12 +83,19 @@ class Matrix:
         settings = self._settings
         names = [name for name in self._checks if settings.checks or name in CHECKS_OUTSIDE_THE_CORE]
         names_a_plan = settings.plan.names_mesh or settings.plan.options
-        specs = [spec for spec in specs if any(checks.applies(name, spec) for name in names)]
+        specs = [spec for spec in specs if any(self._applies(name, spec) for name in names)]
         cases = self._cases(specs, DEFAULT_PLAN, names)
         if specs and not names_a_plan:
             cases += [case for plan in FULL_PLANS for case in self._cases(specs, plan, names)]
             cases += self._cases(self._ask(".catalog.tiny:with_experts", specs), Plan(ep=2), names)
         return cases
+
+    def _applies(self, check: str, spec: ModelSpec) -> bool:
+        if check != "dropout":
+            return checks.applies(check, spec)
+        if spec not in self._draws:
+            self._draws[spec] = self._ask(".catalog.build:draws_in_training", *with_recipes([spec], self._settings))
+        return self._draws[spec]
 
     def _read(self, model: str, class_name: str | None = None) -> Reading:
         """The user's own names win."""
@@ -104,15 +115,18 @@ class Matrix:
 
     def _quick(self, specs: list[ModelSpec]) -> list[Case]:
         """Each class takes the checks that its plan has had least often so far."""
-        count = len(self._checks) if self._settings.checks else QUICK_CHECKS_A_CLASS
+        asked = bool(self._settings.checks)
+        in_turn = [name for name in self._checks if asked or name != "dropout"]
         # A plan's own settings are for the default plan.
         plans = cycle([DEFAULT_PLAN] if self._settings.plan.options else QUICK_PLANS)
         cases: list[Case] = []
         taken: Counter[tuple[Plan, str]] = Counter()
-        for spec, plan in zip(representatives(specs, QUICK_CLASSES_A_FAMILY), plans, strict=False):
-            fitting = (name for name in self._checks if checks.applies(name, spec))
-            names = [name for _, name in sorted((taken[plan, name], name) for name in fitting)[:count]]
+        for at, (spec, plan) in enumerate(zip(representatives(specs, QUICK_CLASSES_A_FAMILY), plans, strict=False)):
+            fitting = sorted((taken[plan, name], name) for name in in_turn if self._applies(name, spec))
+            names = [name for _, name in fitting[: None if asked else QUICK_CHECKS_A_CLASS]]
             taken.update((plan, name) for name in names)
+            if not asked and at % QUICK_CLASSES_A_DROPOUT == 0:
+                names += [name for name in self._checks if name == "dropout" and self._applies(name, spec)]
             cases += self._cases([spec], plan, names) if names else []
         return cases
 
@@ -133,7 +147,7 @@ class Matrix:
             if not settings.models or row.checkpoint in settings.models:
                 reading = self._ask(".catalog.resolve:checkpoint_reading", row.checkpoint, row.class_name, settings)
                 plan = row.plan if row.plan.names_mesh else DEFAULT_PLAN.overlaid(row.plan)
-                cases += self._cases(reading.specs, plan, options=row.options)
+                cases += self._cases(reading.specs, plan, options=row.options, is_named=bool(settings.models))
         return _selection(cases, [])
 
     def _cases(
@@ -142,15 +156,18 @@ class Matrix:
         default: Plan,
         names: list[str] | None = None,
         options: dict[str, Any] | None = None,
+        is_named: bool = False,
     ) -> list[Case]:
+        """`is_named` says that the user chose these models, and no profile."""
         settings = self._settings
         plan = settings.plan if settings.plan.names_mesh else default.overlaid(settings.plan)
         _require_a_split(plan)
         options = (options or {}) | settings.options
         specs = with_recipes(specs, settings)
         pairs = [(spec, check) for spec in specs for check in names or self._checks]
-        # Where no check that was asked for applies, the cases stay, to say why they are unavailable.
-        pairs = [(spec, check) for spec, check in pairs if checks.applies(check, spec)] or pairs
+        # A check that was asked for keeps its case, to be counted as a skip and to say why.
+        if not (settings.checks and is_named):
+            pairs = [(spec, check) for spec, check in pairs if self._applies(check, spec)] or pairs
         return [
             Case(spec, _fitted(chosen, check, settings.training), check, options, settings, self._abilities.methods)
             for spec, check in pairs

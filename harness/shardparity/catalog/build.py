@@ -13,6 +13,7 @@ from shardparity.catalog.configs import class_of
 from shardparity.catalog.custom import call_factory
 from shardparity.catalog.recipes import recipe_for
 from shardparity.catalog.shrinking.growth import Growth
+from shardparity.catalog.steadying import has_dropout, with_own_dropout
 from shardparity.catalog.tiny import full_size_config, tiny_config
 from shardparity.catalog.weights import enliven, neutral_weights
 from shardparity.core.errors import UnavailableError, UsageError, some_of
@@ -45,8 +46,7 @@ def build(
             note = f"seeded, since the checkpoint lacks them: {some_of(missing)}"
             built = Built(model, notes=[note] if missing else [])
         else:
-            # Only eager attention returns its weights, which are part of the whole output.
-            built = Built(_tiny_model(spec, seed, attention or "eager", growth, is_narrow))
+            built = Built(_tiny_model(spec, seed, attention, growth, is_narrow))
             if is_narrow and (held := recipe_for(spec.model_type, spec.class_name, spec.recipes).narrow):
                 built.notes.append(f"since rounding would flip a hard choice in this dtype, the config has {held}")
     if not spec.is_tiny and (neutral := neutral_weights(built.model)):
@@ -74,6 +74,21 @@ def skeleton(spec: ModelSpec) -> nn.Module:
         return _construct(model_class, config, "eager")
 
 
+def draws_in_training(spec: ModelSpec) -> bool:
+    """A model that cannot be built gets no case for it. Its other cases say why."""
+    try:
+        built = build(spec) if spec.source is Source.FUNCTION else Built(skeleton(spec))
+        if built.own_inputs is None:
+            return has_dropout(built.model)
+        # A user's own model may have its rates written into its code.
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            before = torch.get_rng_state()
+            with_own_dropout(built.model)(**built.own_inputs)
+            return not torch.equal(before, torch.get_rng_state())
+    except Exception:
+        return False
+
+
 def full_size_skeleton(spec: ModelSpec) -> nn.Module:
     """Of the model that a tiny one stands for."""
     model_class = class_of(spec)
@@ -82,7 +97,7 @@ def full_size_skeleton(spec: ModelSpec) -> nn.Module:
         return _construct(model_class, config, "eager")
 
 
-def _tiny_model(spec: ModelSpec, seed: int, attention: str, growth: Growth | None, is_narrow: bool) -> nn.Module:
+def _tiny_model(spec: ModelSpec, seed: int, attention: str | None, growth: Growth | None, is_narrow: bool) -> nn.Module:
     model_class = class_of(spec)
     config = tiny_config(spec, model_class.config_class, growth, is_narrow)
     with _refusing_many_parameters(spec):
@@ -110,7 +125,7 @@ def _refusing_many_parameters(spec: ModelSpec) -> contextlib.AbstractContextMana
     return nn.modules.module.register_module_parameter_registration_hook(count)
 
 
-def _construct(model_class: Any, config: Any, attention: str) -> nn.Module:
+def _construct(model_class: Any, config: Any, attention: str | None) -> nn.Module:
     try:
         model: nn.Module = model_class._from_config(config, attn_implementation=attention, dtype=torch.float32)
     except ImportError as error:

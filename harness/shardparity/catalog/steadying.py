@@ -9,6 +9,9 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 _RATE = re.compile(r"drop|jitter|^mask_(time|feature)_prob$")
+_CHOOSES_CODE = re.compile(r"layer_?drop|^mask_")
+# Well under a half, so that to keep an activation is the likelier draw.
+HIGHEST_RATE = 0.35
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _AUGMENTATIONS = {"pos_embed_shift", "pos_embed_jitter", "pos_embed_rescale"}
 _KINK_WIDTH = 0.01
@@ -18,9 +21,28 @@ def for_training(model: nn.Module, dropout: float = 0.0) -> nn.Module:
     """In place, and in training mode. LayerDrop, stochastic depth, router jitter and SpecAugment are always off."""
     for owner, name in _rates(model):
         vars(owner)[name] = dropout if name == "p" or name.endswith("dropout") else 0.0
+    return _trainable(model)
+
+
+def with_own_dropout(model: nn.Module) -> nn.Module:
+    """In place, and in training mode. What decides which code runs at all, as LayerDrop does, is off."""
+    for owner, name in _rates(model):
+        vars(owner)[name] = 0.0 if _CHOOSES_CODE.search(name) else min(vars(owner)[name], HIGHEST_RATE)
+    return _trainable(model)
+
+
+def has_dropout(model: nn.Module) -> bool:
+    """By its modules' rates, since a config may have some that no module reads."""
+    rates = ((owner, name) for owner, name in _rates(model) if isinstance(owner, nn.Module))
+    return any(vars(owner)[name] and not _CHOOSES_CODE.search(name) for owner, name in rates)
+
+
+def _trainable(model: nn.Module) -> nn.Module:
     for module in model.modules():
-        for name in _AUGMENTATIONS & getattr(vars(module).get("config"), "__dict__", {}).keys():
-            vars(vars(module)["config"])[name] = None
+        config = getattr(vars(module).get("config"), "__dict__", {})
+        config |= dict.fromkeys(_AUGMENTATIONS & config.keys())
+        # With a cache, transformers lets packed texts attend to each other, and recomputation would fill it twice.
+        config |= {"use_cache": False} if "use_cache" in config else {}
         if type(module) is nn.ReLU:
             vars(module)["forward"] = _relu
     return model.train()
@@ -32,6 +54,10 @@ def use_every_expert(model: nn.Module) -> bool:
     for router in found:
         vars(router)["top_k"] = router.num_experts
     return bool(found)
+
+
+def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: each for path, each in model.named_modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)}
 
 
 def routers(model: nn.Module) -> list[nn.Module]:

@@ -11,6 +11,7 @@ _PLANS = {
     "roundtrip": (Plan.for_training, Plan.for_inference),
     "gradients": (Plan.for_training,),
     "training": (Plan.for_training,),
+    "dropout": (Plan.for_training,),
     "generate": (Plan.for_inference,),
     "checkpoint": (Plan.for_training,),
 }

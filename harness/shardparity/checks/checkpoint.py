@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from transformers import PreTrainedModel
 from shardparity.catalog.copying import copy_of
 from shardparity.checks.learner import Learner
 from shardparity.checks.merged_form import lost_by_from_pretrained
-from shardparity.checks.preparation import prepare
+from shardparity.checks.preparation import freeze, prepare
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Measured, Observation, digest
+from shardparity.core.calls import keyed
 from shardparity.core.errors import ParityWarning, some_of
 from shardparity.core.plan import Plan
+from shardparity.inputs.calls import Call
 from shardparity.parallelizers.training.merged import mergeable, own_buffers
 from shardparity.parallelizers.training.trainer import Trainer
 
@@ -25,17 +28,21 @@ _Digests = dict[str, Any]
 
 
 def observe(subject: Subject) -> Observation:
-    training, seen = subject.settings.training, Observation(main="resumed loss")
-    blank = prepare(subject)
+    blank, seen = prepare(subject), Observation(main="resumed loss")
     if "save_pretrained" in subject.methods and isinstance(blank, PreTrainedModel):
         seen.values["lost by the parallelizer's save_pretrained"] = _lost_by_own_save(subject, blank)
         subject.keep(seen)
-    first, saved_at = Learner(subject, copy_of(blank), mixed=True), training.steps - 1
-    later = range(saved_at, training.steps)
-    if subject.is_reference:
-        return _uninterrupted(subject, first, saved_at, later, seen)
+    (_uninterrupted if subject.is_reference else _interrupted)(subject, blank, seen)
+    subject.keep(seen)
+    if not subject.skips("frozen") and freeze(blank):
+        call = subject.usual_call("a layer frozen", "frozen")
+        subject.make(seen, call, partial(_with_a_frozen_layer, subject, blank, seen))
+    return seen
 
-    run = subject.folder / "run"
+
+def _interrupted(subject: Subject, blank: nn.Module, seen: Observation) -> None:
+    training, run = subject.settings.training, subject.folder / "run"
+    first, saved_at = Learner(subject, copy_of(blank), mixed=True), training.steps - 1
     places = [Path(first.trainer.save(run))]
     for number in range(saved_at):
         first.step(number)
@@ -70,12 +77,39 @@ def observe(subject: Subject) -> Observation:
             seen.elsewhere.add(f"changed by loading {name}")
             continue
         learner = Learner(subject, copy_of(blank), mixed=True, plan=plan)
+        # A load must replace every value that a twin has, and whatever it keeps from its earlier calls.
+        _halve(learner)
+        if plan is None and not subject.skips("load"):
+            with subject.running():
+                learner.trainer.evaluate(subject.microbatches(0, 1))
         learner.trainer.load(run)
-        loaded = _digests(learner)
-        changed = [key for key in saved.keys() | loaded.keys() if saved.get(key) != loaded.get(key)]
-        seen.values[f"changed by loading {name}"] = some_of(sorted(changed))
-    _resume(learner, later, seen)
-    return seen
+        seen.values[f"changed by loading {name}"] = some_of(_changed(saved, _digests(learner)))
+    _resume(learner, saved_at, seen)
+
+
+def _with_a_frozen_layer(subject: Subject, model: nn.Module, seen: Observation, call: Call) -> None:
+    """What does not train must be saved too, since it may have been loaded or changed."""
+    changed = []
+    if not subject.is_reference:
+        learner = Learner(subject, model, mixed=True)
+        learner.trainer.save(subject.folder / "frozen")
+        learner.trainer.wait()
+        saved = _digests(learner)
+        _halve(learner)
+        learner.trainer.load(subject.folder / "frozen")
+        changed = _changed(saved, _digests(learner))
+    seen.values[keyed("changed by loading under the same plan", call.words)] = some_of(changed)
+
+
+def _changed(saved: _Digests, loaded: _Digests) -> list[str]:
+    return sorted(key for key in saved.keys() | loaded.keys() if saved.get(key) != loaded.get(key))
+
+
+@torch.no_grad()
+def _halve(learner: Learner) -> None:
+    for tensor in (*learner.weights.held.values(), *own_buffers(learner.twin).values()):
+        if tensor.is_floating_point():
+            tensor.mul_(0.5)
 
 
 def _lost_by_own_save(subject: Subject, blank: nn.Module) -> str:
@@ -89,8 +123,9 @@ def _lost_by_own_save(subject: Subject, blank: nn.Module) -> str:
         return lost_by_from_pretrained(blank, Path(parent) / "own", _digests(learner), subject.is_reference)
 
 
-def _uninterrupted(subject: Subject, learner: Learner, saved_at: int, later: range, seen: Observation) -> Observation:
+def _uninterrupted(subject: Subject, blank: nn.Module, seen: Observation) -> None:
     """The reference saves only to learn what transformers itself does not bring back."""
+    learner, saved_at = Learner(subject, copy_of(blank), mixed=True), subject.settings.training.steps - 1
     for number in range(saved_at):
         learner.step(number)
     seen.values["checkpoints kept"] = str(list(range(saved_at + 1))[-subject.settings.training.keep_checkpoints :])
@@ -104,8 +139,7 @@ def _uninterrupted(subject: Subject, learner: Learner, saved_at: int, later: ran
         seen.values["lost by from_pretrained"] = lost
     subject.keep(seen)
     seen.values |= {f"changed by loading {how}": "" for how in ("unsplit", "under another plan", "under the same plan")}
-    _resume(learner, later, seen)
-    return seen
+    _resume(learner, saved_at, seen)
 
 
 def measured_by_training(trained: Observation) -> Observation:
@@ -118,10 +152,10 @@ def measured_by_training(trained: Observation) -> Observation:
     return seen
 
 
-def _resume(learner: Learner, steps: range, seen: Observation) -> None:
-    losses, updates = zip(*(learner.step(number) for number in steps), strict=True)
-    learner.record_losses(seen, "resumed loss", losses)
-    seen.values["resumed loss scales"] = str([float(update.loss_scale) for update in updates])
+def _resume(learner: Learner, step: int, seen: Observation) -> None:
+    losses, update = learner.step(step)
+    learner.record_losses(seen, "resumed loss", [losses])
+    seen.values["resumed loss scales"] = str([float(update.loss_scale)])
     learner.record(seen, "resumed update", learner.updates())
 
 

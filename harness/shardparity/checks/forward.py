@@ -2,79 +2,153 @@
 
 import inspect
 import warnings
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 
 from shardparity import compat
 from shardparity.catalog.steadying import without_router_loss
 from shardparity.checks.subject import Subject
-from shardparity.compare.observation import OPAQUE, Measured, Observation, flatten, main_value
+from shardparity.compare.observation import OPAQUE, Fault, Measured, Observation, flatten, main_value
 from shardparity.compare.padding import padded_positions, padded_rows
-from shardparity.core.errors import ParityWarning
+from shardparity.core.calls import keyed
+from shardparity.core.errors import ParityWarning, UnavailableError
 from shardparity.core.spec import Task
-from shardparity.inputs.batch import Arguments
+from shardparity.inputs.batch import Arguments, Batch
+from shardparity.inputs.calls import Call
+from shardparity.inputs.derived import continued
+
+_CHUNK = 3
 
 
 def observe(subject: Subject) -> Observation:
-    model, seen = subject.model, Observation()
-    takes = inspect.signature(model.forward).parameters
-    caching = {"use_cache": True} if "use_cache" in takes else {}
-    extras: Arguments = {}
-    if subject.settings.extra_outputs and isinstance(model, PreTrainedModel):
-        eager = compat.attention_implementation(model) == "eager"
-        extras = {"output_hidden_states": True, "output_attentions": eager} | caching
-    cache_name = compat.cache_argument(model)
-    twin = subject.split(model)
-
-    def run(name: str, arguments: Arguments) -> Any:
-        output = subject.call(twin, arguments)
-        _record(seen, name, output, arguments, subject.task)
-        seen.main = seen.main or main_value(seen.values)
-        seen.absent = seen.absent or (not name and output is None and subject.may_be_silent())
-        subject.keep(seen)
-        return output
-
-    run("", dict.fromkeys(caching, False) | subject.fresh_batch().labelled)
+    seen, eager = Observation(), subject.eager_copy()
+    own = _Caller(subject, subject.model, seen)
+    subject.make(seen, subject.usual_call("padded rows"), own.run)
     # Shows whatever is kept from one call to the next, such as a mask.
-    run("other_rows", dict.fromkeys(caching, False) | subject.fresh_batch().rolled(1).labelled)
+    other_rows = replace(subject.usual_call("the rows in another order"), batch=subject.batch.rolled(1))
+    subject.make(seen, other_rows, lambda call: own.run(call, "other_rows"))
     if subject.on_any_rank(seen.absent):
         note = "the pipeline answers on its last stage alone, so hidden states and caches were not asked for"
         warnings.warn(note, ParityWarning, stacklevel=1)
         seen.waived = ("states", "next_step")
-    elif extras:
-        inputs = subject.fresh_batch().inputs
-        output = subject.optionally("return its hidden states", lambda: run("states", inputs | extras))
-        cache = getattr(output, cache_name or "", None)
-        if subject.task.decodes and cache_name and isinstance(cache, Cache):
-            step = _one_more_token(inputs) | caching | {cache_name: cache} | without_router_loss(model)
-            subject.optionally("take a cached step", lambda: run("next_step", step))
+    own.with_states()
+    for call in (call for call in subject.calls if "eager" not in call.kinds):
+        own.vary(call)
+    if eager is not None:
+        other = _Caller(subject, eager, seen)
+        other.with_states("eager")
+        for call in (call for call in subject.calls if "eager" in call.kinds):
+            other.vary(call)
     return seen
 
 
-def _record(seen: Observation, name: str, output: Any, arguments: Arguments, task: Task) -> None:
-    per_token, rows = task in (Task.QUESTION_ANSWERING, Task.PRETRAINING), padded_rows(arguments)
-    for path, leaf in flatten(output, name):
-        # A cache's layer that holds nothing yet has only its type to compare.
-        if isinstance(leaf, str) and leaf.startswith(OPAQUE) and ".layers[" not in path:
-            warnings.warn(f"only the type of {leaf} in the output was compared", ParityWarning, stacklevel=1)
-        if isinstance(leaf, float):
-            leaf = torch.tensor(leaf, dtype=torch.float64)
-        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
-            padded = padded_positions(leaf, arguments, per_token)
-            seen.values[path] = Measured(leaf, padded, padded_rows=rows, is_later=name in ("other_rows", "next_step"))
-        else:
-            seen.values[path] = leaf
+class _Caller:
+    """Splits one model, calls it, and records what it returns."""
 
+    def __init__(self, subject: Subject, model: nn.Module, seen: Observation) -> None:
+        self._subject, self._model, self._seen = subject, model, seen
+        self._takes = list(inspect.signature(model.forward).parameters)
+        self._has_extras = subject.settings.extra_outputs and isinstance(model, PreTrainedModel)
+        self._is_eager = compat.attention_implementation(model) == "eager"
+        self._cache_name = compat.cache_argument(model) if subject.task.decodes else None
+        self._on_a_cache = without_router_loss(model)
+        self._attention = compat.attention_implementation(model)
+        self._twin = subject.split(model)
 
-def _one_more_token(inputs: Arguments) -> Arguments:
-    """The arguments of the decoding step that follows `inputs`."""
-    prefix = "decoder_" if "decoder_input_ids" in inputs else ""
-    ids, mask = inputs[f"{prefix}input_ids"], inputs.get(f"{prefix}attention_mask")
-    step = dict(inputs) if prefix else {}
-    middle = ids.shape[1] // 3
-    step[f"{prefix}input_ids"] = ids[:, middle : middle + 1].contiguous()
-    if mask is not None:
-        step[f"{prefix}attention_mask"] = torch.cat([mask, torch.ones_like(mask[:, :1])], dim=1)
-    return step
+    def with_states(self, *kinds: str) -> None:
+        if self._has_extras and not self._seen.waived:
+            call = self._subject.usual_call("padded rows, hidden states", *kinds, model=self._model)
+            extras = {"output_hidden_states": True, "output_attentions": self._is_eager}
+            extras |= self._caching(not self._subject.skips("cache"))
+            call = replace(call, batch=replace(call.batch, inputs=call.batch.inputs | extras, labels={}))
+            output = self._subject.optionally(self._seen, call, lambda call: self.run(call, "states"))
+            self._continue(call, self._subject.batch, output, () if kinds else (1, _CHUNK))
+
+    def vary(self, call: Call) -> None:
+        if "cache" not in call.kinds:
+            self._subject.optionally(self._seen, call, self.run)
+        elif not self._seen.waived:
+            group = "states" if self._has_extras else ""
+            output = self._subject.optionally(self._seen, call, lambda call: self.run(call, group))
+            self._continue(call, call.batch, output, () if "repeat" in call.kinds else (_CHUNK, 1))
+
+    def run(self, call: Call, group: str = "", **more: Any) -> Any:
+        subject, seen = self._subject, self._seen
+        given = call.batch.to(subject.device, subject.dtype).labelled
+        # With `cache`, the model decides, as it does for its users.
+        arguments = ({} if group and "cache" in call.kinds else self._caching(False)) | given | more
+        is_first = "positional" in call.kinds and self._takes[:1] and self._takes[0] in arguments
+        positional = [arguments.pop(self._takes[0])] if is_first else []
+        if "load" in call.kinds:
+            self._load_other_weights()
+        with subject.running(), torch.set_grad_enabled("grad-mode" in call.kinds):
+            output = self._twin(*positional, **arguments)
+        self._record(call, group, output, call.batch.labelled)
+        seen.main = seen.main or main_value(seen.values)
+        seen.absent = seen.absent or (not seen.calls and output is None and subject.may_be_silent())
+        self._record_overwritten(call, given)
+        return output
+
+    def _continue(self, first: Call, batch: Batch, output: Any, counts: tuple[int, ...]) -> None:
+        """On the cache that this very rank returned."""
+        inputs, kinds = batch.inputs, tuple(dict.fromkeys((*first.kinds, "cache")))
+        for count in counts:
+            cache = getattr(output, self._cache_name or "", None)
+            if not (self._cache_name and self._has_extras and isinstance(cache, Cache)):
+                return
+            if count > 1 and self._subject.skips("cached-chunk"):
+                continue
+            inputs = continued(inputs, count)
+            more: Arguments = {self._cache_name: cache} | self._caching(True) | self._on_a_cache
+            states = getattr(output, "encoder_last_hidden_state", None)
+            # As in `generate`. Only a tiny model is quick enough to encode again.
+            if states is not None and "encoder_outputs" in self._takes and not (self._subject.is_tiny and count == 1):
+                more["encoder_outputs"] = (states,)
+            words = f"{'one token' if count == 1 else f'{count} tokens'} on the cache of {first.words}"
+            call = Call(words, Batch(inputs), kinds + ("cached-chunk",) * (count > 1))
+            output = self._subject.optionally(self._seen, call, partial(self.run, group="next_step", **more))
+
+    def _caching(self, wanted: bool) -> Arguments:
+        return {"use_cache": wanted} if "use_cache" in self._takes else {}
+
+    @torch.no_grad()
+    def _load_other_weights(self) -> None:
+        """Halving is exact, and means the same however a weight is cut."""
+        state = self._twin.state_dict()
+        is_float = (name for name, each in state.items() if torch.is_tensor(each) and each.is_floating_point())
+        state.update({name: state[name] / 2 for name in is_float})
+        self._twin.load_state_dict(state)
+
+    def _record(self, call: Call, group: str, output: Any, arguments: Arguments) -> None:
+        per_token, rows = self._subject.task in (Task.QUESTION_ANSWERING, Task.PRETRAINING), padded_rows(arguments)
+        for path, leaf in flatten(output, group):
+            # A cache's layer that holds nothing yet has only its type to compare.
+            if isinstance(leaf, str) and leaf.startswith(OPAQUE) and ".layers[" not in path:
+                warnings.warn(f"only the type of {leaf} in the output was compared", ParityWarning, stacklevel=1)
+            if isinstance(leaf, float):
+                leaf = torch.tensor(leaf, dtype=torch.float64)
+            value: Any = leaf
+            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
+                if call.kinds and self._subject.is_reference and leaf.isnan().any():
+                    raise UnavailableError(f"its {path} holds NaN")
+                padded, is_later = padded_positions(leaf, arguments, per_token), group in ("other_rows", "next_step")
+                value = Measured(leaf, padded, path.removeprefix(f"{group}."), rows, is_later=is_later)
+            self._seen.values[keyed(path, call.words)] = value
+
+    def _record_overwritten(self, call: Call, given: Arguments) -> None:
+        """The caller may use its tensors again, so a twin may write only into those that the model writes into."""
+        subject, key = self._subject, keyed("overwritten arguments", call.words)
+        before = call.batch.to(subject.device, subject.dtype).labelled
+        pairs = (
+            (name, pair) for name in given for pair in zip(*map(tree_leaves, (given[name], before[name])), strict=True)
+        )
+        changed = {name for name, (now, then) in pairs if torch.is_tensor(now) and not torch.equal(now, then)}
+        allowed = subject.script.setdefault(key, changed) if subject.is_reference else subject.script.get(key, changed)
+        names = ", ".join(sorted(changed - allowed))
+        self._seen.values[key] = Fault(f"the call wrote into {names}") if names else None

@@ -17,9 +17,11 @@ from shardparity.catalog.steadying import without_router_loss
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Measured, Observation, to_host
 from shardparity.compare.padding import padded_rows
+from shardparity.core.calls import keyed
 from shardparity.core.errors import ParityWarning, UnavailableError, UnsupportedError
 from shardparity.core.seeds import derive_seed
 from shardparity.inputs.batch import Arguments
+from shardparity.inputs.calls import Call
 from shardparity.inputs.derived import prompts
 from shardparity.parallelizers.training.merged import pretrained_within
 
@@ -37,62 +39,90 @@ def observe(subject: Subject) -> Observation:
     model: Any = subject.model
     if not (subject.task.decodes and getattr(model, "can_generate", bool)()):
         raise UnavailableError(f"{type(model).__name__} does not generate")
-    seen, tokens, own_generate = Observation(), _special_tokens(model), type(model).generate
-    tokens |= without_router_loss(model)
-    twin = subject.split(model)
-    generate = getattr(twin, "generate", None) or getattr(
-        pretrained_within(twin) if _is_ddp(twin) else None, "generate", None
-    )
-    if generate is None:
-        raise UnsupportedError("the parallel model has no generate()")
+    seen, tokens = Observation(), _special_tokens(model)
+    if not subject.skips("generation-config"):
+        # Set before the split, as a checkpoint's is. Each differs from the default, so that losing them shows.
+        model.generation_config.update(**tokens, max_new_tokens=_STEPS - 1, repetition_penalty=1.3)
+    eager = subject.eager_copy()
+    own = _Generator(subject, model, tokens, seen)
+    for name, options in _SEARCHES.items():
+        call = subject.usual_call(f"{name} search")
+        subject.optionally(seen, call, partial(own.search, name, options))
+        own.has_cache = subject.usual_call("greedy search").words in seen.calls
+    subject.optionally(seen, subject.usual_call("sampling"), own.sample_freely)
+    if seen.main is None and subject.is_reference:
+        raise UnavailableError(f"the unsplit model cannot generate: {next(iter(subject.impossible.values()))}")
+    for call in (call for call in subject.calls if "eager" not in call.kinds):
+        subject.optionally(seen, call, own.vary)
+    if eager is not None and (calls := [call for call in subject.calls if "eager" in call.kinds]):
+        other = _Generator(subject, eager, tokens, seen, own.has_cache)
+        for call in calls:
+            subject.optionally(seen, call, other.vary)
+    return seen
 
-    def given() -> Arguments:
-        return prompts(subject.fresh_batch().inputs, tokens["pad_token_id"])
 
-    def run(**options: Any) -> torch.Tensor:
-        common = {"max_new_tokens": _STEPS, "num_beams": 1, "do_sample": False, "forced_eos_token_id": None}
-        with subject.running(), torch.no_grad():
-            return to_host(generate(**given(), **common | tokens | options))
+class _Generator:
+    """Splits one model, has it generate, and records its tokens and scores."""
 
-    def search(name: str, options: dict[str, Any]) -> None:
-        steering = _Steering(subject, name, tokens["eos_token_id"], options)
-        seen.values[f"{name} tokens"] = run(**options, logits_processor=LogitsProcessorList([steering]))
-        seen.values[f"{name} steps"] = len(steering.logits)
+    def __init__(
+        self, subject: Subject, model: Any, tokens: dict[str, int], seen: Observation, has_cache: bool = True
+    ) -> None:
+        self._subject, self._tokens, self._seen, self.has_cache = subject, tokens, seen, has_cache
+        self._own_generate, self._always = type(model).generate, without_router_loss(model)
+        twin = subject.split(model)
+        within = pretrained_within(twin) if _is_ddp(twin) else None
+        self._generate: Any = getattr(twin, "generate", None) or getattr(within, "generate", None)
+        if self._generate is None:
+            raise UnsupportedError("the parallel model has no generate()")
+
+    def vary(self, call: Call) -> None:
+        # On an accelerator, transformers would compile the model for a static cache.
+        static = {"cache_implementation": "static", "disable_compile": True} if "static-cache" in call.kinds else {}
+        self.search("greedy", {"use_cache": True} | static, call)
+
+    def search(self, name: str, options: dict[str, Any], call: Call) -> None:
+        options = options | {"use_cache": options["use_cache"] and self.has_cache}
+        steering = _Steering(self._subject, call, self._tokens["eos_token_id"], options)
+        tokens = self._run(call, **options, logits_processor=LogitsProcessorList([steering]))
+        values: dict[str, Any] = {f"{name} tokens": tokens, f"{name} steps": len(steering.logits)}
         if len({logits.shape for logits in steering.logits}) == 1:
-            rows = padded_rows(given())
+            rows = padded_rows(self._prompts(call))
             rows = None if rows is None else rows.repeat_interleave(options.get("num_beams", 1))
-            seen.values[f"{name} logits"] = Measured(torch.stack(steering.logits), padded_rows=rows, by_step=True)
+            values[f"{name} logits"] = Measured(torch.stack(steering.logits), padded_rows=rows, by_step=True)
         else:
             for step, each in enumerate(steering.logits):
-                seen.values[f"{name} logits[{step}]"] = Measured(each, is_later=step > 0)
-        seen.main = next((name for name, value in seen.values.items() if isinstance(value, Measured)), None)
-        subject.keep(seen)
+                values[f"{name} logits[{step}]"] = Measured(each, is_later=step > 0)
+        self._seen.values |= {keyed(name, call.words): value for name, value in values.items()}
+        measured = (key for key, value in self._seen.values.items() if isinstance(value, Measured))
+        self._seen.main = next(measured, None)
 
-    def sample_freely(use_cache: bool) -> None:
-        watcher = _Watcher()
+    def sample_freely(self, call: Call) -> None:
+        subject, watcher = self._subject, _Watcher()
         options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 2.0, "min_new_tokens": _STEPS}
+        options["use_cache"] = self.has_cache
         with subject.seeded_apart():
-            sampled = run(**options, use_cache=use_cache, logits_processor=LogitsProcessorList([watcher]))
-        seen.values["sampling takes other tokens than the likeliest"] = watcher.has_strayed
+            sampled = self._run(call, **options, logits_processor=LogitsProcessorList([watcher]))
+        self._seen.values["sampling takes other tokens than the likeliest"] = watcher.has_strayed
         agree = subject.same_in_replica(sampled.tolist())
         # Such a function leaves seeding to the script that calls it, as `parallelize_module` does.
-        is_untouched = subject.is_plain_function() and getattr(generate, "__func__", None) is own_generate
+        is_untouched = subject.is_plain_function() and getattr(self._generate, "__func__", None) is self._own_generate
         if subject.on_any_rank(is_untouched and not agree):
             warnings.warn(
                 "ranks sample different tokens unless the script seeds them alike", ParityWarning, stacklevel=1
             )
-            agree = subject.same_in_replica(run(**options, use_cache=use_cache).tolist())
-        seen.values["ranks that are seeded apart sample the same tokens"] = agree
+            agree = subject.same_in_replica(self._run(call, **options).tolist())
+        self._seen.values["ranks that are seeded apart sample the same tokens"] = agree
 
-    has_cache = True
-    for name, options in _SEARCHES.items():
-        options = options | {"use_cache": options["use_cache"] and has_cache}
-        subject.optionally(f"generate ({name})", partial(search, name, options))
-        has_cache = "generate (greedy)" not in subject.impossible
-    subject.optionally("sample", partial(sample_freely, has_cache))
-    if seen.main is None and subject.is_reference:
-        raise UnavailableError(f"the unsplit model cannot generate: {next(iter(subject.impossible.values()))}")
-    return seen
+    def _prompts(self, call: Call) -> Arguments:
+        inputs = call.batch.to(self._subject.device, self._subject.dtype).inputs
+        return prompts(inputs, self._tokens["pad_token_id"], are_short=not call.kinds)
+
+    def _run(self, call: Call, **options: Any) -> torch.Tensor:
+        common = {"num_beams": 1, "do_sample": False, "forced_eos_token_id": None} | self._always
+        if "generation-config" not in call.kinds:
+            common |= self._tokens | {"max_new_tokens": _STEPS}
+        with self._subject.running(), torch.no_grad():
+            return to_host(self._generate(**self._prompts(call), **common | options))
 
 
 def _is_ddp(twin: nn.Module) -> bool:
@@ -124,10 +154,10 @@ class _Watcher(LogitsProcessor):  # type: ignore[misc]
 
 
 class _Steering(LogitsProcessor):  # type: ignore[misc]
-    def __init__(self, subject: Subject, name: str, end: int, options: dict[str, Any]) -> None:
+    def __init__(self, subject: Subject, call: Call, end: int, options: dict[str, Any]) -> None:
         self._subject, self._end, self._options = subject, end, options
-        self._leads = subject.is_reference and name not in subject.script
-        self._scores: list[torch.Tensor] = subject.script.setdefault(name, [])
+        self._leads = subject.is_reference and call.words not in subject.script
+        self._scores: list[torch.Tensor] = subject.script.setdefault(call.words, [])
         self.logits: list[torch.Tensor] = []
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

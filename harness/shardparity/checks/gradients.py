@@ -1,40 +1,92 @@
 """The loss and every weight's raw gradient, on every rank, are the unsplit model's."""
 
-import inspect
+from dataclasses import replace
+from functools import partial
 
-from shardparity.catalog.steadying import routers
+import torch
+from torch import nn
+
+from shardparity.catalog.copying import copy_of
 from shardparity.checks.learner import Learner
-from shardparity.checks.preparation import prepare
+from shardparity.checks.preparation import freeze, prepare
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation
-from shardparity.core.spec import Task
-from shardparity.inputs.derived import first_tokens, packed
+from shardparity.core.calls import keyed
+from shardparity.core.errors import UnavailableError, some_of
+from shardparity.inputs.calls import Call
+from shardparity.parallelizers.training.results import Losses
 
 _PASSES = 2
 
 
 def observe(subject: Subject) -> Observation:
-    model, seen = prepare(subject), Observation(main="loss")
-    can_pack = subject.task is Task.CAUSAL_LM and "position_ids" in inspect.signature(model.forward).parameters
-    # So few tokens leave some experts without any, and not the same ones on each replica.
-    routes = subject.task is Task.CAUSAL_LM and bool(routers(model))
-    learner, count = Learner(subject, model, mixed=False), subject.microbatches_a_pass
+    model, seen, eager = prepare(subject), Observation(), subject.eager_copy()
+    second = eager or (None if subject.skips("frozen") else copy_of(model))
+    _with_every_weight(subject, _learner(subject, model), seen)
+    if second is not None:
+        _with_some_frozen(subject, second, seen, is_eager=eager is not None)
+    return seen
+
+
+def _with_every_weight(subject: Subject, learner: Learner, seen: Observation) -> None:
+    losses, used, count = list[Losses](), set[str](), subject.microbatches_a_pass
+
+    def first_pass(call: Call) -> None:
+        losses.append(learner.backward(subject.microbatches(0, 1)))
+        learner.record(seen, "gradient", gradients := learner.gradients(), is_later=False, call=call.words)
+        used.update(name for name, gradient in gradients.items() if gradient is not None)
+
+    def further_passes(call: Call) -> None:
+        """Each has other lengths, and nothing is cleared between them."""
+        learner.clear_gradients()
+        losses.extend(learner.backward(subject.microbatches(1 + number * count, count)) for number in range(_PASSES))
+        learner.record(seen, "accumulated gradient", learner.gradients(), call=call.words)
+        learner.record_losses(seen, "loss", losses, call=call.words)
+        seen.main = keyed("loss", call.words)
+
+    subject.make(seen, subject.usual_call("padded rows"), first_pass)
+    subject.make(seen, subject.usual_call("padded rows of other lengths"), further_passes)
+    for call in (call for call in subject.calls if "frozen" not in call.kinds):
+        subject.optionally(seen, call, partial(_one_pass, subject, learner, seen, used))
+
+
+def _with_some_frozen(subject: Subject, model: nn.Module, seen: Observation, is_eager: bool) -> None:
+    """One further split serves for both, since each costs more than its calls."""
+    is_frozen = not subject.skips("frozen") and freeze(model, with_embeddings=True)
+    kinds = ["eager"] * is_eager + ["frozen"] * is_frozen
+    call = subject.usual_call("padded rows" + ", a layer frozen" * is_frozen, *kinds, model=model)
+    subject.onlooker.before_call(call)
+    one_pass = partial(_one_pass, subject, _learner(subject, model), seen, set())
+    subject.optionally(seen, replace(call, batch=subject.stream[-1]), one_pass)
+    for call in (call for call in subject.calls if "frozen" in call.kinds):
+        subject.optionally(seen, _under(call, "eager") if is_eager else call, one_pass)
+
+
+def _learner(subject: Subject, model: nn.Module) -> Learner:
+    learner = Learner(subject, model, mixed=False)
     # Raw gradients are whole on every replica, whatever is done with them later.
     learner.restart(subject.settings.training.model_copy(update={"zero": 0}))
+    return learner
 
-    losses = [learner.backward(subject.microbatches(0, 1))]
-    learner.record(seen, "gradient", learner.gradients(), is_later=False)
-    subject.keep(seen)
+
+def _under(call: Call, attention: str) -> Call:
+    words = f"{call.words.rpartition(', ')[0]}, {attention}"
+    return Call(words, call.batch, (*call.kinds, attention), tuple(_under(each, attention) for each in call.simpler))
+
+
+def _one_pass(subject: Subject, learner: Learner, seen: Observation, used: set[str], call: Call) -> None:
+    """`used` are the weights that must get a gradient."""
     learner.clear_gradients()
-
-    # Each pass has other lengths, and nothing is cleared between them.
-    losses += [learner.backward(subject.microbatches(1 + number * count, count)) for number in range(_PASSES)]
-    if can_pack and subject.settings.training.stage_inputs is None:
-        texts = [packed(each) for each in subject.microbatches(0, 1)]
-        losses += filter(None, [subject.optionally("train on packed texts", lambda: learner.backward(texts))])
-    if routes and subject.settings.training.stage_inputs is None:
-        few = [first_tokens(each) for each in subject.microbatches(0, 1)]
-        losses += filter(None, [subject.optionally("train on two tokens", lambda: learner.backward(few))])
-    learner.record(seen, "accumulated gradient", learner.gradients())
-    learner.record_losses(seen, "loss", losses)
-    return seen
+    losses = learner.backward(subject.dealt([call.batch]))
+    gradients = learner.gradients()
+    if subject.is_reference:
+        # DDP refuses such a call, unless it is told to expect one.
+        unused = sorted(name for name in used if gradients[name] is None)
+        if unused and "unused-experts" not in call.kinds:
+            raise UnavailableError(f"it leaves {some_of(unused)} unused")
+        if not torch.tensor(losses.mean).isfinite():
+            raise UnavailableError("its loss is not finite")
+    # Expectations know these two calls' gradients by that name.
+    kind = "accumulated gradient" if {"packed", "unused-experts"} & set(call.kinds) else "gradient"
+    learner.record(seen, kind, gradients, is_later=False, call=call.words)
+    learner.record_losses(seen, "loss", [losses], call=call.words)

@@ -13,6 +13,7 @@ from shardparity.checks.plain_trainer import PlainTrainer
 from shardparity.checks.subject import Subject
 from shardparity.compare.objective import objective
 from shardparity.compare.observation import Measured, Observation, condensed
+from shardparity.core.calls import keyed
 from shardparity.core.errors import MissingError
 from shardparity.core.plan import Plan
 from shardparity.core.training import Training
@@ -43,7 +44,7 @@ class Learner:
             training = training.model_copy(update={"zero": 0, "stage_inputs": None})
         settings = {"training": training, "precision": self._precision, "loss": self._objective}
         self.trainer: Any = (
-            PlainTrainer(self.twin, training, self._precision, self._objective)
+            PlainTrainer(self.twin, training, self._precision, self._objective, self._subject.replicas)
             if self._subject.is_reference
             else self._subject.trainer(self.twin, self._plan, self._places, settings)
         )
@@ -122,21 +123,27 @@ class Learner:
             for kind, own in by_kind.items()
         }
 
-    def record(self, seen: Observation, kind: str, values: Mapping[str, Any], is_later: bool = True) -> None:
+    def record(
+        self, seen: Observation, kind: str, values: Mapping[str, Any], is_later: bool = True, call: str = ""
+    ) -> None:
         """A rank answers for the weights that it has a value for. One that no rank has a value for is missing."""
         everywhere = {name for rank in self.weights.from_every_rank(list(values)) for name in rank}
-        seen.elsewhere |= {f"{kind} of {name}" for name in everywhere - values.keys()}
+        seen.elsewhere |= {keyed(f"{kind} of {name}", call) for name in everywhere - values.keys()}
         for name, value in values.items():
             if isinstance(value, torch.Tensor):
-                value = Measured(condensed(value), kind=kind, is_later=is_later)
-            seen.values[f"{kind} of {name}"] = value
+                value = Measured(condensed(value), kind=keyed(kind, call), is_later=is_later)
+            seen.values[keyed(f"{kind} of {name}", call)] = value
 
-    def record_losses(self, seen: Observation, name: str, losses: Sequence[Losses], is_later: bool = False) -> None:
+    def record_losses(
+        self, seen: Observation, name: str, losses: Sequence[Losses], is_later: bool = False, call: str = ""
+    ) -> None:
         """Together, since three runs say little about the noise of one number."""
         every = [loss for each in losses for loss in self._subject.across_replicas(each.microbatches)]
+        kind, means = name if call else None, numbers([each.mean for each in losses])
         # A micro-batch with no labels has no mean.
-        seen.values[f"{name} of each micro-batch"] = Measured(numbers(every).nan_to_num(0.0), is_later=True)
-        seen.values[name] = Measured(numbers([each.mean for each in losses]), by_step=True, is_later=is_later)
+        each = Measured(numbers(every).nan_to_num(0.0), kind=kind, is_later=True)
+        seen.values[keyed(f"{name} of each micro-batch", call)] = each
+        seen.values[keyed(name, call)] = Measured(means, kind=kind, by_step=True, is_later=is_later)
 
 
 def numbers(values: Sequence[float]) -> torch.Tensor:

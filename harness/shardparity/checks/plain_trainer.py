@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardparity.catalog.classes import shifts_labels
+from shardparity.catalog.steadying import batch_norms
 from shardparity.core.training import Training
 from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.parallelizers.training.microbatches import Microbatch, label_count
@@ -18,7 +19,12 @@ from shardparity.parallelizers.training.trainer import Loss
 
 
 class PlainTrainer:
-    def __init__(self, model: nn.Module, training: Training, precision: torch.dtype | None, loss: Loss) -> None:
+    def __init__(
+        self, model: nn.Module, training: Training, precision: torch.dtype | None, loss: Loss, replicas: int = 1
+    ) -> None:
+        """It is given the micro-batches of all `replicas`, one replica after another."""
+        norms = batch_norms(model).values() if replicas > 1 else ()
+        self._statistics, self._replicas = [buffer for norm in norms for buffer in norm.buffers()], replicas
         self._model, self._training, self._precision, self._loss = model, training, precision, loss
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = build_optimizer(self._weights.values(), training)
@@ -32,11 +38,16 @@ class PlainTrainer:
         self.steps = 0
 
     def backward(self, microbatches: Sequence[Microbatch]) -> Losses:
-        losses = []
+        """Each replica keeps batch statistics of its own. Those that stay here are the first one's."""
+        losses, first = list[float](), list[torch.Tensor]()
         for microbatch, share in zip(microbatches, self._shares(microbatches), strict=True):
             loss = self._loss_of(microbatch)
             self._scaler.scale(loss * share).backward()
             losses.append(loss.item())
+            if len(losses) * self._replicas == len(microbatches):
+                first = [buffer.clone() for buffer in self._statistics]
+        for buffer, value in zip(self._statistics, first, strict=True):
+            buffer.copy_(value)
         return self._mean(microbatches, losses)
 
     def update(self, skip: bool = False) -> Update:

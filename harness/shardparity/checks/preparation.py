@@ -16,10 +16,8 @@ _SAME_IN_FLOAT64 = 1e-9
 
 
 def prepare(subject: Subject) -> nn.Module:
-    """In training mode without dropout, and with a layer frozen that gradients must still pass through."""
+    """In training mode, without dropout and without a cache."""
     model = for_training(subject.model)
-    if (layer := frozen_layer(model)) is not None:
-        layer.requires_grad_(False)
     if subject.is_reference and subject.dtype == torch.float64:
         if "notes on the loss" not in subject.known:
             subject.known["notes on the loss"] = _examine(subject, model)
@@ -27,9 +25,17 @@ def prepare(subject: Subject) -> nn.Module:
     return model
 
 
-def frozen_layer(model: nn.Module) -> nn.Module | None:
+def freeze(model: nn.Module, with_embeddings: bool = False) -> bool:
+    """The middle layer, which gradients must still pass through. Says whether anything was frozen."""
     layers = find_units(model).layer_modules
-    return layers[len(layers) // 2] if len(layers) > 1 else None
+    modules = [layers[len(layers) // 2]] if len(layers) > 1 else []
+    # As in prompt tuning, where the model is given embeddings and its own tables go unused.
+    modules += [module for module in model.modules() if with_embeddings and isinstance(module, nn.Embedding)]
+    trainable = {weight for weight in model.parameters() if weight.requires_grad}
+    chosen = trainable & {weight for module in modules for weight in module.parameters()}
+    for weight in chosen if chosen < trainable else ():
+        weight.requires_grad_(False)
+    return bool(chosen) and chosen < trainable
 
 
 def _examine(subject: Subject, model: nn.Module) -> list[str]:

@@ -1,25 +1,33 @@
 """What a check is handed: a model that it can split, call and join without knowing how."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
 
+from shardparity import compat
+from shardparity.catalog.attention import with_eager_attention
+from shardparity.catalog.blame import is_the_models
 from shardparity.checks.reloading import reloaded
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import comparable, reseed
 from shardparity.core.abilities import splits_as_it_loads
+from shardparity.core.calls import is_skipped
 from shardparity.core.errors import one_line
 from shardparity.core.plan import Plan
 from shardparity.core.seeds import derive_seed
 from shardparity.core.settings import Settings
 from shardparity.core.spec import Task
 from shardparity.inputs.batch import Arguments, Batch
+from shardparity.inputs.calls import Call
 from shardparity.parallelizers.protocol import Shard
+
+Made = TypeVar("Made")
 
 
 class Onlooker:
@@ -30,6 +38,8 @@ class Onlooker:
     def after_split(self, subject: "Subject", twin: nn.Module) -> None: ...
 
     def before_running(self) -> None: ...
+
+    def before_call(self, call: Call | None) -> None: ...
 
     def after_part(self, seen: Observation) -> None: ...
 
@@ -45,6 +55,7 @@ class Subject:
     batch: Batch
     """This replica's rows."""
     task: Task
+    is_tiny: bool = False
     settings: Settings
     dtype: torch.dtype
     device: torch.device
@@ -53,12 +64,18 @@ class Subject:
     stream: list[Batch] = field(default_factory=list)
     """The batches to train on, with the rows of all replicas."""
     microbatches_a_pass: int = 1
+    calls: list[Call] = field(default_factory=list)
+    """Those that the check makes beside its usual ones."""
     impossible: dict[str, str] = field(default_factory=dict)
-    """The optional steps that the unsplit model cannot take, and why."""
+    """The optional calls that the unsplit model cannot make, and why."""
+    optional: set[str] = field(default_factory=set)
+    """The optional calls that have been made."""
     script: dict[str, Any] = field(default_factory=dict)
     """The choices that the plain reference run made, and every other run follows."""
     known: dict[str, Any] = field(default_factory=dict)
     """What any check has found out about the unsplit model and its batch, for the others."""
+    is_plain_run: bool = False
+    """The reference's first run, in the tested dtype and with the weights as they are."""
     may_draw: bool = True
     """Watching for random numbers is slow, so it stops where the plain reference run has drawn none."""
     has_drawn: bool = False
@@ -70,6 +87,8 @@ class Subject:
     arithmetic: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """A simulated device's."""
     onlooker: Onlooker = field(default_factory=Onlooker)
+    _mode: contextlib.AbstractContextManager[Any] = field(default_factory=contextlib.nullcontext)
+    _pass: str = ""
 
     @property
     def loads(self) -> bool:
@@ -124,6 +143,14 @@ class Subject:
     def same_in_replica(self, value: Any) -> bool:
         return True
 
+    @property
+    def stage(self) -> int:
+        return 0
+
+    def from_same_stage(self, value: Made) -> list[Made]:
+        """Collective. From the ranks that work on this one's rows and layers."""
+        return [value]
+
     def across_replicas(self, values: list[float]) -> list[float]:
         return values
 
@@ -138,9 +165,11 @@ class Subject:
         return self.batch.to(self.device, self.dtype)
 
     def microbatches(self, first: int, count: int) -> list[Arguments]:
-        """The reference trains on those of every replica, one replica after another."""
+        return self.dealt([self.stream[number % len(self.stream)] for number in range(first, first + count)])
+
+    def dealt(self, batches: list[Batch]) -> list[Arguments]:
+        """The reference trains on the rows of every replica, one replica after another."""
         replicas = range(self.replicas) if self.is_reference else [self.replica]
-        batches = [self.stream[number % len(self.stream)] for number in range(first, first + count)]
         dealt = (batch.dealt(replica, self.replicas) for replica in replicas for batch in batches)
         every = [batch.to(self.device, self.dtype).labelled for batch in dealt]
         if (stages := self.settings.training.stage_inputs) is None:
@@ -148,12 +177,35 @@ class Subject:
         # What no stage takes is dropped for the reference too.
         return [{key: value for key, value in each.items() if any(key in keys for keys in stages)} for each in every]
 
+    def skips(self, kind: str) -> bool:
+        return is_skipped(kind, self.settings.skip_calls)
+
+    def eager_copy(self) -> nn.Module | None:
+        """Of a tiny model that is not split yet. Any other has the attention that its user gave it."""
+        is_wanted = self.is_tiny and not (self.settings.attention or self.skips("eager"))
+        is_eager = compat.attention_implementation(self.model) == "eager"
+        return with_eager_attention(self.model) if is_wanted and not is_eager else None
+
+    def usual_call(self, words: str, *kinds: str, model: nn.Module | None = None) -> Call:
+        """With this replica's own rows."""
+        attention = compat.attention_implementation(model or self.model)
+        return Call(", ".join(filter(None, [words, attention])), self.batch, kinds)
+
     @contextlib.contextmanager
     def running(self, training: bool = False) -> Iterator[None]:
         reseed(self._seed(), self.device)
         self.onlooker.before_running()
-        with self.arithmetic(), comparable(self.dtype, self._note_a_draw if self.may_draw else None):
+        with self.arithmetic(), comparable(self.dtype, self._note_a_draw if self.may_draw else None), self._mode:
             yield
+
+    @contextlib.contextmanager
+    def within(self, mode: contextlib.AbstractContextManager[Any], seed: int = 0) -> Iterator[None]:
+        """Meanwhile the model runs under this mode, and from another seed. Each stage of a pipeline has its own."""
+        self._mode, self._pass = mode, f" {seed} {self.stage}"
+        try:
+            yield
+        finally:
+            self._mode, self._pass = contextlib.nullcontext(), ""
 
     @contextlib.contextmanager
     def seeded_apart(self) -> Iterator[None]:
@@ -163,19 +215,35 @@ class Subject:
         with self.running(), torch.no_grad():
             return model(**arguments)
 
-    def optionally(self, step: str, take: Callable[[], Any]) -> Any:
-        """A step that not every model has. The twin must take it if the unsplit model can."""
-        if step not in self.impossible:
+    def make(self, seen: Observation, call: Call, run: Callable[[Call], Made]) -> Made:
+        """Runs a call as a part of the check, so that a failure in it is known by its name."""
+        self.onlooker.before_call(call)
+        made = run(call)
+        seen.calls[call.words] = call.kinds
+        self.keep(seen)
+        self.onlooker.before_call(None)
+        return made
+
+    def optionally(self, seen: Observation, call: Call, run: Callable[[Call], Made]) -> Made | None:
+        """A call that not every model can make. The twin must make it if the unsplit model can."""
+        if call.words in seen.calls or any(map(self.skips, call.kinds)):
+            return None
+        if call.words not in self.impossible:
+            count = len(seen.values)
+            self.optional.add(call.words)
             try:
-                return take()
-            except torch.OutOfMemoryError:
-                raise
+                return self.make(seen, call, run)
             except Exception as error:
-                self.impossible[step] = one_line(error, 120)
+                if not (self.is_reference and is_the_models(error)):
+                    raise
+                self.impossible[call.words] = one_line(error, 120)
+                seen.values = dict(itertools.islice(seen.values.items(), count))
+        for simpler in call.simpler:
+            self.optionally(seen, simpler, run)
         return None
 
     def _note_a_draw(self) -> None:
         self.has_drawn = True
 
     def _seed(self) -> int:
-        return derive_seed(self.settings.seed, "call")
+        return derive_seed(self.settings.seed, f"call{self._pass}")

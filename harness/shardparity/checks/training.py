@@ -1,14 +1,19 @@
 """Several optimizer steps take the split model where they take the unsplit one."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
 from shardparity.catalog.copying import copy_of
+from shardparity.catalog.steadying import batch_norms
+from shardparity.checks.buffers import Buffers
 from shardparity.checks.learner import Learner, numbers
-from shardparity.checks.preparation import prepare
+from shardparity.checks.preparation import freeze, prepare
 from shardparity.checks.recomputation import observe_recomputation
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Measured, Observation
+from shardparity.inputs.calls import Call
 
 
 def observe(subject: Subject) -> Observation:
@@ -16,8 +21,9 @@ def observe(subject: Subject) -> Observation:
     if training.recompute:
         observe_recomputation(subject, copy_of(subject.model), seen)
     model = prepare(subject)
+    second, buffers = None if subject.skips("frozen") else copy_of(model), Buffers(model)
     # Each replica keeps batch statistics of its own, which the one unsplit model cannot.
-    keeps_statistics = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    keeps_statistics = bool(batch_norms(model))
     learner = Learner(subject, model, mixed=True)
 
     losses, updates = zip(*(learner.step(number) for number in range(training.steps)), strict=True)
@@ -30,17 +36,32 @@ def observe(subject: Subject) -> Observation:
     state = learner.optimizer_state()
     for kind, values in state.items():
         learner.record(seen, kind, values)
+    buffers.record(subject, learner, seen)
     subject.keep(seen)
     if not (keeps_statistics and subject.replicas > 1):
         with subject.running():
             evaluated = learner.trainer.evaluate(subject.microbatches(0, 2))
         learner.record_losses(seen, "evaluation loss", [evaluated], is_later=True)
+        subject.keep(seen)
 
     if all(update.skipped for update in updates):
         seen.doubt = "every step overflowed, so nothing was learned; lower training.loss_scale"
     elif not subject.is_reference:
         seen.doubt = seen.doubt or _option_without_a_trace(subject, learner)
+    del learner
+    if second is not None and freeze(second):
+        subject.optionally(
+            seen, subject.usual_call("a layer frozen", "frozen"), partial(_one_step, subject, second, seen)
+        )
     return seen
+
+
+def _one_step(subject: Subject, model: nn.Module, seen: Observation, call: Call) -> None:
+    learner = Learner(subject, model, mixed=True)
+    learner.backward(subject.microbatches(0, 1))
+    skips = {"skip": subject.script.get("skips the frozen step", False)} if subject.is_reference else {}
+    subject.script.setdefault("skips the frozen step", learner.trainer.update(**skips).skipped)
+    learner.record(seen, "update", learner.updates(), call=call.words)
 
 
 def _option_without_a_trace(subject: Subject, learner: Learner) -> str | None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch import nn
 from shardparity.catalog.steadying import for_training
 from shardparity.checks.compiling import static_shapes
 from shardparity.checks.reloading import load_like, load_whole
-from shardparity.checks.subject import Subject
+from shardparity.checks.subject import Made, Subject
 from shardparity.compare.evidence import Holding, holding_of
 from shardparity.compare.mesh import place_along, replica_of
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
@@ -108,15 +108,21 @@ class Twin(Subject):
             other == value for replica, other in from_every_rank((self.replica, value)) if replica == self.replica
         )
 
+    @property
+    def stage(self) -> int:
+        return place_along(self.context.plan, "pp", dist.get_rank())
+
+    def from_same_stage(self, value: Made) -> list[Made]:
+        place = (self.replica, self.stage)
+        return [each for other, each in from_every_rank((place, value)) if other == place]
+
     def across_replicas(self, values: list[float]) -> list[float]:
         plan = self.context.plan
         by_replica = {replica_of(plan, rank): each for rank, each in enumerate(from_every_rank(values))}
         return [value for _, each in sorted((by_replica | {self.replica: values}).items()) for value in each]
 
     def may_be_silent(self) -> bool:
-        plan = self.context.plan
-        early = place_along(plan, "pp", dist.get_rank()) < plan.pp - 1
-        return early and self.settings.parallelizer != "builtin"
+        return self.stage < self.context.plan.pp - 1 and self.settings.parallelizer != "builtin"
 
     @contextlib.contextmanager
     def running(self, training: bool = False) -> Iterator[None]:
@@ -135,9 +141,6 @@ class Twin(Subject):
             yield
         finally:
             self._is_seeded_apart = False
-
-    def optionally(self, step: str, take: Callable[[], Any]) -> Any:
-        return None if step in self.impossible else take()
 
     def gradients_after_one_pass(self, model: nn.Module) -> Gradients:
         """Splits a model that no check has touched, since this is evidence and no part of any check."""

@@ -1,15 +1,17 @@
 """The unsplit model's observation, with a standard for each of its float values."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from shardparity.compare.noise import NUDGED_RUNS
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.standard import AllClose, Calibrated, Standard
-from shardparity.core.errors import UnavailableError
+from shardparity.core.calls import unkeyed
+from shardparity.core.errors import UnjudgeableError
 
 # torch.allclose's own defaults, for whichever of the two is not given.
 DEFAULT_ATOL, DEFAULT_RTOL = 1e-8, 1e-5
@@ -27,6 +29,11 @@ class Baseline:
     @property
     def blind(self) -> list[str]:
         return [name for name, standard in self.standards.items() if standard.is_blind]
+
+    def completed_by(self, other: "Baseline") -> "Baseline":
+        """With the values of the calls that were made for `other` alone, since they would come out the same."""
+        seen = replace(other.observation, values=other.observation.values | self.observation.values)
+        return Baseline(seen, other.standards | self.standards)
 
 
 def runs_of(dtype: torch.dtype, exact: torch.dtype) -> list[tuple[torch.dtype, int | None]]:
@@ -51,8 +58,12 @@ def take_baseline(
     for name, value in measured.items():
         target, *nudged = (_counterpart(run, name, value) for run in runs)
         standards[name] = Calibrated(name, value, target, nudged, dtype)
-    for kind in {value.kind for value in measured.values()} - {None}:
-        _share_floor([standards[name] for name, value in measured.items() if value.kind == kind])
+    kinds: dict[str, list[Calibrated]] = defaultdict(list)
+    for name, value in measured.items():
+        if value.kind:
+            kinds[value.kind].append(standards[name])
+    for alike in kinds.values():
+        _share_floor(alike)
     return Baseline(plain, dict(standards))
 
 
@@ -74,5 +85,5 @@ def _share_floor(standards: list[Calibrated]) -> None:
 def _counterpart(run: Observation, name: str, plain: Measured) -> torch.Tensor:
     value = run.values.pop(name, None)
     if not (isinstance(value, Measured) and value.tensor.shape == plain.tensor.shape):
-        raise UnavailableError(f"rounding alone changes the shape of the unsplit model's {name}")
+        raise UnjudgeableError(f"rounding alone changes the shape of the unsplit model's {unkeyed(name)[0]}", name)
     return value.tensor

@@ -8,7 +8,7 @@ import torch
 
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.noise import is_finite
-from shardparity.compare.observation import Measured, Observation, as_bytes
+from shardparity.compare.observation import Fault, Measured, Observation, as_bytes
 from shardparity.compare.standard import AllClose, Standard
 from shardparity.core.results import Finding
 
@@ -26,18 +26,20 @@ def compare(baseline: Baseline, seen: Observation, rank: int) -> Differences:
     wanted = {name: value for name, value in baseline.observation.values.items() if not seen.waives(name)}
 
     def fail(name: str, message: str, **facts: Any) -> None:
-        found.failed.append(Finding(value=name, rank=rank, message=message, **facts))
+        found.failed.append(Finding.about(name, rank=rank, message=message, **facts))
 
     for name, value in wanted.items():
         if name not in seen.values:
             fail(name, f"is missing; the unsplit model has {_summary(value)}")
+        elif isinstance(seen.values[name], Fault):
+            fail(name, str(seen.values[name]))
         elif _structure(seen.values[name]) != _structure(value):
             fail(name, f"is {_summary(seen.values[name])}; the unsplit model has {_summary(value)}")
     for name, value in seen.values.items():
         if name not in wanted:
             fail(name, f"is {_summary(value)}; the unsplit model has no such value")
 
-    misshapen = {finding.value for finding in found.failed}
+    misshapen = {finding.key for finding in found.failed}
     for name, value in wanted.items():
         own = seen.values.get(name)
         if name in misshapen:
@@ -57,16 +59,10 @@ def _judge(standard: Standard, name: str, tensor: torch.Tensor, rank: int, found
             position = broken.nonzero()[0].tolist()
             message = f"NaN or infinity differs in {int(broken.sum())} of {tensor.numel()} elements"
             message += f"; first {_at(position, tensor, plain)}"
-            found.failed.append(Finding(value=name, rank=rank, message=message, position=position))
+            found.failed.append(Finding.about(name, rank=rank, message=message, position=position))
             return
     if gap := standard.gap(tensor):
-        facts: dict[str, Any] = {
-            "value": name,
-            "rank": rank,
-            "ratio": gap.ratio,
-            "error": gap.error,
-            "noise": gap.noise,
-        }
+        facts: dict[str, Any] = {"rank": rank, "ratio": gap.ratio, "error": gap.error, "noise": gap.noise}
         if not gap.ratio <= standard.limit:
             position = _unravel(gap.locate(), tensor)
             against = "the tolerance" if isinstance(standard, AllClose) else "the noise"
@@ -74,9 +70,9 @@ def _judge(standard: Standard, name: str, tensor: torch.Tensor, rank: int, found
                 f"{gap.measure} {gap.error:.3g} is {gap.ratio:.3g} times {against} {gap.noise:.3g} "
                 f"(limit {standard.limit:g}); worst {_at(position, tensor, plain)}"
             )
-            found.failed.append(Finding(message=message, position=position, **facts))
+            found.failed.append(Finding.about(name, message=message, position=position, **facts))
             return
-        found.passed.append(Finding(message="is within the limit", **facts))
+        found.passed.append(Finding.about(name, message="is within the limit", **facts))
     if standard.differs_in_padding(tensor):
         found.in_padding.append(name)
 

@@ -7,6 +7,7 @@ import torch
 
 from shardparity.compare.mesh import lines_along
 from shardparity.compare.observation import Measured, Observation
+from shardparity.core.calls import names_of, unkeyed
 from shardparity.core.plan import Plan
 
 _HEAD_AXIS = 1
@@ -25,13 +26,14 @@ def pool_heads(plan: Plan, references: list[Observation], observations: list[Obs
         reference, group = references[members[0]], [observations[rank] for rank in members]
         for name, value in reference.values.items():
             whole, shares = _tensor(value), [_tensor(seen.values.get(name)) for seen in group]
-            if name != reference.main and _BY_HEAD.search(name) and (copies := _copies_of_each_head(shares, whole)):
+            is_by_head = name != reference.main and _BY_HEAD.search(unkeyed(name)[0])
+            if is_by_head and (copies := _copies_of_each_head(shares, whole)):
                 pooled[name] = None
                 for place, seen in enumerate(group):
                     # Ranks that share a head are each judged on their own copy of it.
                     side_by_side = torch.cat(shares[place % copies :: copies], _HEAD_AXIS)
                     seen.values[name] = Measured(side_by_side) if isinstance(value, Measured) else side_by_side
-    return list(pooled)
+    return names_of(pooled)
 
 
 def _tensor(value: Any) -> Any:

@@ -21,6 +21,10 @@ _SUMS_A_ROW = 4
 OPAQUE = "an opaque "
 
 
+class Fault(str):
+    """In place of the None that the unsplit model has: what a twin does wrong, in words."""
+
+
 @dataclass
 class Measured:
     """Floats that may differ from the reference's by noise."""
@@ -54,6 +58,8 @@ class Observation:
     """Why the check could not have failed, if the check itself found that."""
     parts: list[int] = field(default_factory=list)
     """How many values there were at the end of each part of the check."""
+    calls: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Each call that was made, in words, with the kinds by which it can be skipped."""
 
     def waives(self, name: str) -> bool:
         return name in self.elsewhere or any(re.match(rf"(type\()?{group}\b", name) for group in self.waived)

@@ -29,13 +29,13 @@ def padded_positions(tensor: torch.Tensor, inputs: Mapping[str, Any], per_token:
 def _masks(inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Each token mask, with multiple choices as rows. A sequence with no mask has no padding."""
     masks = []
-    for ids_name, mask_name in (
-        ("input_ids", "attention_mask"),
-        ("decoder_input_ids", "decoder_attention_mask"),
-    ):
-        ids, mask = inputs.get(ids_name), inputs.get(mask_name)
+    for prefix in ("", "decoder_"):
+        ids, mask = inputs.get(f"{prefix}input_ids"), inputs.get(f"{prefix}attention_mask")
+        if isinstance(embeds := inputs.get(f"{prefix}inputs_embeds"), torch.Tensor):
+            ids = embeds[..., 0]
         if isinstance(ids, torch.Tensor) and ids.ndim > 1:
-            fits = isinstance(mask, torch.Tensor) and mask.shape == ids.shape
+            # On a cache, the mask spans the earlier tokens too.
+            fits = isinstance(mask, torch.Tensor) and mask.shape[:-1] == ids.shape[:-1]
             masks.append((mask if fits and mask is not None else torch.ones_like(ids)).flatten(0, -2).long())
     return masks
 

@@ -7,6 +7,7 @@ import torch
 
 from shardparity.compare.mesh import lines_along
 from shardparity.compare.observation import Measured, Observation
+from shardparity.core.calls import keyed, unkeyed
 from shardparity.core.plan import Plan
 
 _LAYER = re.compile(r"[\w.]*(cache|past_)[\w.]*\[\d+\]")
@@ -25,13 +26,14 @@ def excuse_other_stages_caches(plan: Plan, references: list[Observation], observ
         containers = set(filter(_WITHIN_A_CACHE.match, every))
         for name in every:
             if layer := _LAYER.search(name):
-                layers[layer[0]].add(name)
+                layers[keyed(layer[0], unkeyed(name)[1])].add(name)
         for names in layers.values():
             lacking = [seen for seen in group if not any(_has_data(seen.values.get(name)) for name in names)]
             for seen in lacking if len(lacking) < len(group) else ():
                 seen.elsewhere |= names | containers
-                seen.values = {name: value for name, value in seen.values.items() if name not in seen.elsewhere}
                 excused = True
+        for seen in group:
+            seen.values = {name: value for name, value in seen.values.items() if name not in seen.elsewhere}
     return excused
 
 

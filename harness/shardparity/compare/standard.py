@@ -9,7 +9,8 @@ import torch
 
 from shardparity.compare.noise import MASK_MAGNITUDE, Distance, is_finite, noise_of
 from shardparity.compare.observation import Measured
-from shardparity.core.errors import UnavailableError
+from shardparity.core.calls import unkeyed
+from shardparity.core.errors import UnjudgeableError
 
 LIMITS = {torch.float32: 10.0, torch.bfloat16: 3.0, torch.float16: 3.0}
 
@@ -61,7 +62,7 @@ class Standard(ABC):
     def _cut_into_regions(self, name: str, plain: Measured, target: torch.Tensor) -> None:
         own = plain.tensor
         if own.isnan().any():
-            raise UnavailableError(f"the unsplit model's {name} holds NaN")
+            raise UnjudgeableError(f"the unsplit model's {unkeyed(name)[0]} holds NaN", name)
         padded = torch.tensor(False) if plain.padded is None else plain.padded
         # A fill that depends on the dtype is another number in float64, so the plain run sets the mark.
         filled = own.abs() >= torch.finfo(own.dtype).max / 4
@@ -97,7 +98,8 @@ class Calibrated(Standard):
         super().__init__(name, plain, exact)
         self.limit = LIMITS[dtype]
         if not all(is_finite(run) or (run.isfinite() | self.plain.isinf()).all() for run in (self._target, *nudged)):
-            raise UnavailableError(f"the unsplit model's {name} is not finite in float64 or with nudged weights")
+            reason = f"the unsplit model's {unkeyed(name)[0]} is not finite in float64 or with nudged weights"
+            raise UnjudgeableError(reason, name)
         self._noise = {
             region: noise_of(
                 region.of(self._target), (region.of(run) for run in (self.plain, *nudged)), dtype, self.plain.dtype

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.differences import compare
 from shardparity.compare.observation import Observation
+from shardparity.core.calls import how_to_skip, names_of, unkeyed
 from shardparity.core.errors import some_of
 from shardparity.core.results import Diagnosis, Finding, Outcome, Verdict, kind_of
 
@@ -27,21 +28,22 @@ def judge(
     main, blind = baseline.observation.main, list(dict.fromkeys(name for each in baselines for name in each.blind))
 
     notes = []
-    if padded := list(dict.fromkeys(name for rank in ranks for name in rank.in_padding)):
+    if padded := names_of(name for rank in ranks for name in rank.in_padding):
         notes.append(f"differences at padded positions only, which do not count: {some_of(padded)}")
 
     if failed:
         # The main output first, since that is what users know the model by.
-        failed.sort(key=lambda finding: finding.value != main)
+        failed.sort(key=lambda finding: finding.key != main)
         others = len({finding.value for finding in failed}) - 1
         outcome = Outcome.MISMATCH
         message = str(failed[0]) + (f" ({others} more value{'s' * (others > 1)} wrong)" if others else "")
+        message += how_to_skip(_kinds_to_blame(baseline.observation.calls, failed))
     elif reason := doubt or _own_doubt(observations) or _blindness(baseline, blind, answered=bool(ranks)):
         outcome, message = Outcome.INCONCLUSIVE, reason
     else:
         outcome, message = Outcome.PASS, ""
 
-    worst, of_main = _worst(failed or passed), _worst([each for each in (*failed, *passed) if each.value == main])
+    worst, of_main = _worst(failed or passed), _worst([each for each in (*failed, *passed) if each.key == main])
     return Verdict(
         outcome=outcome,
         message=message,
@@ -55,10 +57,23 @@ def judge(
         findings=failed[:MAX_FINDINGS],
         wrong=list(dict.fromkeys(kind_of(finding.value) for finding in failed)),
         diagnosis=diagnose(failed) if diagnose and failed else None,
-        blind=blind,
+        blind=_blind_in_every_call(baseline, blind),
+        calls=list(observations[-1].calls),
         by_layer=_by_layer([*failed, *passed]) if failed else {},
         notes=notes,
     )
+
+
+def _kinds_to_blame(calls: dict[str, tuple[str, ...]], failed: list[Finding]) -> list[str]:
+    """Those that all the wrong calls share, or else the first one's. None if a call that is always made is wrong."""
+    kinds = [calls.get(finding.call, ()) for finding in failed]
+    shared = [kind for kind in kinds[0] if all(kind in each for each in kinds)]
+    return shared or (list(kinds[0]) if all(kinds) else [])
+
+
+def _blind_in_every_call(baseline: Baseline, blind: list[str]) -> list[str]:
+    seeing = set(names_of(baseline.standards.keys() - blind))
+    return [name for name in names_of(blind) if name not in seeing]
 
 
 def _by_layer(findings: list[Finding]) -> dict[str, float | None]:
@@ -86,7 +101,8 @@ def _blindness(baseline: Baseline, blind: list[str], answered: bool) -> str | No
     if main is None or not answered:
         return "the model returned no float values to compare"
     if main in blind:
-        return f"the main output, {main}, is blind: zeros in its place would pass"
+        return f"the main output, {unkeyed(main)[0]}, is blind: zeros in its place would pass"
     if len(blind) * 2 > len(baseline.standards):
-        return f"{len(blind)} of {len(baseline.standards)} values are blind, so zeros would pass: {some_of(blind)}"
+        count, names = len(baseline.standards), some_of(names_of(blind))
+        return f"{len(blind)} of {count} values are blind, so zeros would pass: {names}"
     return None

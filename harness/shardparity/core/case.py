@@ -13,7 +13,7 @@ from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec, Source
 from shardparity.core.training import GENTLE
 
-TRAINING_CHECKS = ("gradients", "training", "checkpoint")
+TRAINING_CHECKS = ("gradients", "training", "dropout", "checkpoint")
 
 
 @dataclass(frozen=True)

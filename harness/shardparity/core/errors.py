@@ -16,6 +16,14 @@ class UnavailableError(Exception):
     """The unsplit model cannot be built or cannot do this, so parallelism is not to blame."""
 
 
+class UnjudgeableError(UnavailableError):
+    """One value of the unsplit model is no standard for anything. If its call is optional, the others still are."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class UnsupportedError(Exception):
     """The harness cannot take this check through what the parallelizer gave it. Never the parallelizer's to raise."""
 

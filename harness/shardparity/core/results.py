@@ -3,10 +3,11 @@
 import math
 import re
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel
 
+from shardparity.core.calls import keyed, unkeyed
 from shardparity.core.case import Case
 
 
@@ -44,9 +45,21 @@ class Finding(BaseModel):
     ratio: Finite = None
     error: Finite = None
     noise: Finite = None
+    call: Text = ""
+    """The call that gave the value, in words."""
+
+    @classmethod
+    def about(cls, key: str, **fields: Any) -> "Finding":
+        value, call = unkeyed(key)
+        return cls(value=value, call=call, **fields)
+
+    @property
+    def key(self) -> str:
+        """Among an observation's values."""
+        return keyed(self.value, self.call)
 
     def __str__(self) -> str:
-        return f"{self.value} on rank {self.rank}: {self.message}"
+        return f"{self.value} on rank {self.rank}: {self.message}" + (f" [call: {self.call}]" if self.call else "")
 
 
 class Evidence(BaseModel):
@@ -79,6 +92,14 @@ class Diagnosis(BaseModel):
     """By name, with the particulars."""
 
 
+class Extent(NamedTuple):
+    """Of the second run, which a diagnosis makes."""
+
+    parts: int | None
+    """How many parts of the check it takes. None for all."""
+    is_traced: bool
+
+
 class Verdict(BaseModel):
     outcome: Outcome
     message: Text = ""
@@ -103,6 +124,10 @@ class Verdict(BaseModel):
     cost: Cost | None = None
     shared_devices: bool = False
     attention: Text | None = None
+    calls: list[Text] = []
+    """Those that were made, in words."""
+    calls_left_out: dict[Text, Text] = {}
+    """Those that the unsplit model cannot make, and why."""
     notes: list[Text] = []
     details: Text = ""
     """Tracebacks, stacks and output of the ranks."""
@@ -121,6 +146,7 @@ class Result(Verdict):
     options: dict[str, Any]
     check: str
     variant: str
+    skip_calls: list[Text] = []
     dtype: str
     seed: int
     expected: bool
@@ -148,6 +174,7 @@ class Result(Verdict):
             options=case.options,
             check=case.check,
             variant=case.variant,
+            skip_calls=list(settings.skip_calls),
             dtype=settings.dtype,
             seed=settings.seed,
             expected=outcome is Outcome.PASS or (outcome.is_skip and not settings.strict),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator
 
+from shardparity.core.calls import checked_kind
 from shardparity.core.own_models import TARGET
 from shardparity.core.plan import Plan
 from shardparity.core.recipe import Recipe
@@ -75,6 +76,7 @@ class Settings(Section):
     device: Annotated[str, BeforeValidator(folded)] = "auto"
     attention: Annotated[str, one_of(("eager", "sdpa"))] | None = None
     extra_outputs: bool = True
+    skip_calls: Annotated[tuple[Annotated[str, AfterValidator(checked_kind)], ...], CommaSeparated] = ()
     seed: Integer = Field(0, ge=0, lt=2**32)
     timeout: Number = Field(600, gt=0, le=10**6)
     atol: Annotated[Number, Field(ge=0)] | None = None
@@ -153,7 +155,7 @@ class Settings(Section):
     def flags_to_repeat(self) -> dict[str, Any]:
         """The flags, beside a case's own, without which a command would not repeat this run."""
         names = {"parallelizer", "imports", "device", "attention", "timeout", "atol", "rtol", "simulate"}
-        names |= {"memory", "rank_memory"}
+        names |= {"memory", "rank_memory", "skip_calls"}
         flags = self.model_dump(include=names, exclude_unset=True, exclude_none=True)
         flags = {name: value for name, value in flags.items() if value != ()}
         return flags | ({"config": self._config_file} if self._config_file else {})

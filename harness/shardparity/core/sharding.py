@@ -12,7 +12,7 @@ from shardparity.core.case import Case
 from shardparity.core.errors import UsageError
 
 # Against forward, on tiny models.
-_USUAL_COSTS = {"gradients": 2.5, "generate": 2.5, "training": 5.0, "checkpoint": 7.0}
+_USUAL_COSTS = {"roundtrip": 0.4, "gradients": 1.5, "training": 1.5, "checkpoint": 2.0}
 
 
 class Share(BaseModel):
@@ -37,7 +37,7 @@ def take_shard(cases: Sequence[Case], shard: str, durations: Mapping[str, float]
         load, taken, owners[name] = heapq.heappop(loads)
         heapq.heappush(loads, (load + costs[name], taken + 1, owners[name]))
     deciding = cases[0].settings.model_dump(
-        mode="json", include={"strict", "timeout", "recipes", "own_models", "imports"}
+        mode="json", include={"strict", "timeout", "recipes", "own_models", "imports", "skip_calls"}
     )
     whole = json.dumps([[(case.id, owners[case.id]) for case in cases], deciding], sort_keys=True)
     positions = {case.id: at for at, case in enumerate(cases) if owners[case.id] == index}

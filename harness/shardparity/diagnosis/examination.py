@@ -10,14 +10,14 @@ from shardparity.checks import load_check
 from shardparity.checks.subject import Onlooker, Subject
 from shardparity.compare.observation import Observation
 from shardparity.core.plan import Plan
-from shardparity.core.results import Diagnosis
+from shardparity.core.results import Diagnosis, Extent
 from shardparity.diagnosis.changes import Before, Inventory, changes_of
 from shardparity.diagnosis.descent import BACKWARD, FORWARD, Descent
 from shardparity.diagnosis.matching import Runs
 from shardparity.diagnosis.trace import Episode, Tracer
 
 # After an update every value differs a little, and what `roundtrip` and `checkpoint` find is not computed by modules.
-_MOST_EPISODES = {"training": 1, "checkpoint": 1, "roundtrip": 0}
+_MOST_EPISODES = {"training": 1, "dropout": 1, "checkpoint": 1, "roundtrip": 0}
 
 
 @dataclass
@@ -31,10 +31,10 @@ class _EnoughError(BaseException):
 
 
 class _Examiner(Onlooker):
-    def __init__(self, check: str, parts: int | None) -> None:
-        self._most_episodes, self._parts = 0 if parts == 0 else _MOST_EPISODES.get(check), parts
-        # `training` may split a second twin, which is the one that is judged.
-        self._stops_early = check != "training"
+    def __init__(self, check: str, extent: Extent) -> None:
+        self._most_episodes, self._parts = _MOST_EPISODES.get(check) if extent.is_traced else 0, extent.parts
+        # The others split several twins, and what is wrong may lie in any.
+        self._stops_early = check in ("checkpoint", "roundtrip")
         self._before: Before | None = None
         self.tracer: Tracer | None = None
         self.inventory: Inventory | None = None
@@ -47,7 +47,7 @@ class _Examiner(Onlooker):
     def after_split(self, subject: Subject, twin: nn.Module) -> None:
         if self._before:
             self.inventory = self._before.inventory(twin, subject.shards(twin, None))
-        if self._most_episodes == 0:
+        if self._most_episodes == 0 and self._stops_early:
             raise _EnoughError
         if self.tracer:
             self.tracer.attach(twin)
@@ -63,9 +63,9 @@ class _Examiner(Onlooker):
             raise _EnoughError
 
 
-def examine(check: str, subject: Subject, parts: int | None) -> Record:
+def examine(check: str, subject: Subject, extent: Extent) -> Record:
     """Takes the check as far as the end of that part."""
-    subject.onlooker = examiner = _Examiner(check, parts)
+    subject.onlooker = examiner = _Examiner(check, extent)
     with contextlib.suppress(_EnoughError):
         load_check(check).observe(subject)
     return Record(examiner.tracer.episodes if examiner.tracer else [], examiner.inventory)

@@ -59,7 +59,7 @@ class Symptoms:
         return f"the values that differ point to {len(others) + 1} weights{within}: {some_of([name, *others])}"
 
     def _own(self, finding: Finding) -> Measured | None:
-        value = self._ranks[finding.rank].values.get(finding.value)
+        value = self._ranks[finding.rank].values.get(finding.key)
         return value if isinstance(value, Measured) else None
 
     def _name_in(self, finding: Finding) -> str | None:
@@ -89,24 +89,24 @@ class Symptoms:
         return worst if are_few or (worst.ratio or 0) > _STANDS_OUT * usual else None
 
     def _on_one_rank(self, shown: Finding, failed: list[Finding]) -> Patterns:
-        judged = (rank for rank, seen in enumerate(self._ranks) if not (seen.absent or seen.waives(shown.value)))
-        return on_one_rank((finding.rank for finding in failed if finding.value == shown.value), judged)
+        judged = (rank for rank, seen in enumerate(self._ranks) if not (seen.absent or seen.waives(shown.key)))
+        return on_one_rank((finding.rank for finding in failed if finding.key == shown.key), judged)
 
     def _of_the_value(self, shown: Finding) -> Patterns:
         baseline, own = self._baselines[shown.rank], self._own(shown)
-        wanted = baseline.observation.values.get(shown.value)
+        wanted = baseline.observation.values.get(shown.key)
         if own is None or shown.ratio is None or not isinstance(wanted, Measured):
             return {}
 
         def from_ranks(ranks: Iterable[int]) -> list[Measured]:
-            return [each for rank in ranks if isinstance(each := self._ranks[rank].values.get(shown.value), Measured)]
+            return [each for rank in ranks if isinstance(each := self._ranks[rank].values.get(shown.key), Measured)]
 
         groups = ([each.tensor for each in from_ranks(ranks)] for ranks in groups_of(self._plan, shown.rank))
-        return patterns_of(baseline.standards[shown.value], wanted, own.tensor, groups)
+        return patterns_of(baseline.standards[shown.key], wanted, own.tensor, groups)
 
     def _after_the_first_step(self, measured: list[Finding]) -> Patterns:
         def is_later(finding: Finding) -> bool:
-            own, standard = self._own(finding), self._baselines[finding.rank].standards[finding.value]
+            own, standard = self._own(finding), self._baselines[finding.rank].standards[finding.key]
             return own is not None and (own.is_later or (own.by_step and first_step_is_right(standard, own.tensor)))
 
         fits = measured and all(map(is_later, measured))

@@ -1,7 +1,7 @@
 """A batch, and what the modules that fill it need to know."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -51,12 +51,16 @@ class Batch:
 
     def dealt(self, replica: int, replicas: int) -> "Batch":
         """One replica's rows. Replicas may get unequal numbers of them."""
-        if replicas == 1:
-            return self
-        batch = self._by_rows(lambda tensor: tensor[replica::replicas].clone())
+        return self if replicas == 1 else self.rows_at(range(replica, self.rows, replicas))
+
+    def rows_at(self, places: Iterable[int]) -> "Batch":
+        """Places past the last row begin again at the first."""
+        indices = torch.tensor(list(places), dtype=torch.long) % max(1, self.rows)
+        batch = self._by_rows(lambda tensor: tensor[indices.to(tensor.device)])
         for name in _INDICES_INTO_THE_BATCH & batch.labels.keys():
             own, length = batch.labels[name].shape[:2]
-            batch.labels[name] = batch.labels[name] % length + length * torch.arange(own)[:, None, None]
+            starts = length * torch.arange(own, device=batch.labels[name].device)
+            batch.labels[name] = batch.labels[name] % length + starts[:, None, None]
         return batch
 
     def rolled(self, shift: int) -> "Batch":

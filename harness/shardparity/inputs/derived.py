@@ -1,6 +1,7 @@
-"""Other arrangements of a batch's text: packed for training, and as prompts."""
+"""Other arrangements of a batch's text: packed, at far positions, continued on a cache, and as prompts."""
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from shardparity.inputs.batch import IGNORED, Arguments
 
@@ -17,26 +18,56 @@ def packed(inputs: Arguments) -> Arguments:
     return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORED)}
 
 
-def first_tokens(inputs: Arguments) -> Arguments:
-    """The shortest text that a causal model has a loss for."""
-    ids = inputs["input_ids"][:1, :2].contiguous()
-    return {"input_ids": ids, "labels": ids}
+def square_mask(ids: torch.Tensor) -> torch.Tensor:
+    """True where a token may attend to another. As in a prefix LM, the first few see each other."""
+    rows, length = ids.shape
+    steps, prefixes = torch.arange(length), torch.arange(rows)[:, None, None, None] + 3
+    return (steps <= steps[:, None]) | (steps < prefixes)
 
 
-def prompts(inputs: Arguments, pad: int) -> Arguments:
-    """What a model generates from. A decoder alone gets the start of each text, padded on the left."""
-    if "decoder_input_ids" in inputs:
-        wanted = ("input_ids", "input_features", "input_values", "attention_mask")
-        return {name: inputs[name] for name in wanted if name in inputs}
+def far_positions(ids: torch.Tensor, limit: int) -> torch.Tensor:
+    """The first row ends at the limit, the second spans the whole range, and the others cross a power of two."""
+    length = ids.shape[-1]
+    steps, rows = torch.arange(length), []
+    for row in range(ids.numel() // length):
+        crossed = 1 << max(0, limit.bit_length() - row)
+        start = limit - length if row == 0 else min(max(0, crossed - length // 2), limit - length)
+        rows.append(steps * ((limit - 1) // max(1, length - 1)) if row == 1 else start + steps)
+    return torch.stack(rows).view(ids.shape)
+
+
+def continued(inputs: Arguments, count: int) -> Arguments:
+    """The arguments that follow `inputs` on their cache, with that many new tokens."""
+    prefix = "decoder_" if "decoder_input_ids" in inputs else ""
+    ids, mask = inputs[f"{prefix}input_ids"], inputs.get(f"{prefix}attention_mask")
+    step = {name: value for name, value in inputs.items() if prefix and name != "decoder_position_ids"}
+    new = step[f"{prefix}input_ids"] = ids[:, (torch.arange(count) + ids.shape[1] // 3) % ids.shape[1]]
+    if mask is not None:
+        step[f"{prefix}attention_mask"] = torch.cat([mask, torch.ones_like(new, dtype=mask.dtype)], dim=1)
+    return step
+
+
+def prompts(inputs: Arguments, pad: int, are_short: bool = True) -> Arguments:
+    """What a model generates from. A decoder alone gets its texts padded on the left, or only their starts."""
+    if "decoder_input_ids" in inputs or "decoder_inputs_embeds" in inputs:
+        return {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
+    texts = ("input_ids", "inputs_embeds", "attention_mask")
+    others = {name: value for name, value in inputs.items() if name not in texts}
+    has_others = any(isinstance(value, torch.Tensor) and value.is_floating_point() for value in others.values())
+    if not are_short:
+        return {name: value for name, value in inputs.items() if has_others or name not in others}
     ids = inputs["input_ids"]
     real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
-    texts = [row[kept][: _PROMPT_LENGTHS[index % 5]] for index, (row, kept) in enumerate(zip(ids, real, strict=True))]
-    longest = max(map(len, texts))
+    # Beside a picture or a sound, the text holds their placeholders and stays whole.
+    lengths = [None if has_others else _PROMPT_LENGTHS[row % 5] for row in range(len(ids))]
 
-    def left_padded(row: torch.Tensor, value: int) -> torch.Tensor:
-        return torch.cat([row.new_full([longest - len(row)], value), row])
+    def left_padded(values: torch.Tensor, fill: int) -> torch.Tensor:
+        rows = [row[kept][:length].flip(0) for row, kept, length in zip(values, real, lengths, strict=True)]
+        return pad_sequence(rows, batch_first=True, padding_value=fill).flip(1)
 
-    return {
-        "input_ids": torch.stack([left_padded(text, pad) for text in texts]),
-        "attention_mask": torch.stack([left_padded(torch.ones_like(text), 0) for text in texts]),
+    others = {
+        name: left_padded(value, 0) if getattr(value, "shape", None) == ids.shape else value
+        for name, value in others.items()
+        if has_others
     }
+    return {"input_ids": left_padded(ids, pad), "attention_mask": left_padded(torch.ones_like(ids), 0)} | others

@@ -12,7 +12,7 @@ CHOICES = 3
 TARGET_LENGTH = 7
 # For a model that reads characters, and so has no vocabulary.
 _CODE_POINTS = 256
-_MARKS_OF_OTHER_MODALITIES = [
+MARKS_OF_OTHER_MODALITIES = [
     f"{modality}{part}_token_{word}"
     for modality in ("image", "video", "audio", "vision")
     for part in ("", "_start", "_end")
@@ -88,7 +88,7 @@ def pad_id(request: Request) -> int:
 
 def _tokens(request: Request, purpose: str, mask: torch.Tensor, vocabulary: int) -> torch.Tensor:
     """Ordinary tokens, including those at the edges of any shard, with one end token closing each row."""
-    names = ("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", *_MARKS_OF_OTHER_MODALITIES)
+    names = ("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", *MARKS_OF_OTHER_MODALITIES)
     special = {token_id(request, name) for name in names}
     ordinary = torch.tensor([token for token in range(vocabulary) if token not in special])
     ids = ordinary[request.integers(purpose, 0, len(ordinary), *mask.shape)]

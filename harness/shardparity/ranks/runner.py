@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardparity.core.abilities import Abilities
+from shardparity.core.calls import marked_call
 from shardparity.core.case import Case
 from shardparity.core.errors import MissingError, PlanError, UnavailableError, UnsupportedError, UsageError, one_line
 from shardparity.core.importing import registering_modules
@@ -147,7 +148,8 @@ class Runner:
             try:
                 answers = self.on_ranks(".ranks.jobs.twin:observe", case, parts, briefing)
             except (JobFailedError, MissingError, UnsupportedError) as error:
-                return _cut_short(error, self.ask(".ranks.jobs.reference:verdict_so_far", case, parts))
+                so_far = self.ask(".ranks.jobs.reference:verdict_so_far", case, parts)
+                return _cut_short(error, so_far, marked_call(parts))
         if (later := self._ahead.model_after(case)) and self._ranks and self._ranks.size:
             self._ranks.begin(".ranks.jobs.ahead:model", later)
         verdict: Verdict = self.ask(".ranks.jobs.reference:verdict", case, answers)
@@ -221,15 +223,15 @@ class Runner:
                 self._ranks.close()
 
 
-def _cut_short(error: JobFailedError | MissingError | UnsupportedError, so_far: Verdict | None) -> Verdict:
+def _cut_short(error: JobFailedError | MissingError | UnsupportedError, so_far: Verdict | None, call: str) -> Verdict:
     """What differed before the ranks failed is reported too, so that one fault does not mask another."""
     if isinstance(error, UnsupportedError):
         return so_far or Verdict(outcome=Outcome.UNSUPPORTED, message=str(error))
     if isinstance(error, MissingError):
         missing = Finding(value=error.value, rank=error.rank, message=error.message)
-        verdict = so_far or Verdict(outcome=Outcome.MISMATCH, message=str(missing))
+        verdict = so_far or Verdict(outcome=Outcome.MISMATCH, message=f"{missing}{call}")
         return verdict.model_copy(
             update={"findings": [*verdict.findings, missing], "wrong": [*verdict.wrong, error.value]}
         )
-    failure = Verdict(outcome=error.outcome, message=str(error), details=error.details)
+    failure = Verdict(outcome=error.outcome, message=f"{error}{call}", details=error.details)
     return so_far.model_copy(update=failure.model_dump(exclude_unset=True)) if so_far else failure

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from shardparity.catalog.blame import is_the_models
 from shardparity.catalog.copying import copy_of
 from shardparity.catalog.steadying import for_training
 from shardparity.checks import checkpoint, load_check
@@ -23,11 +24,21 @@ from shardparity.compare.observation import Observation, digest
 from shardparity.compare.precision import cast
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.core.abilities import splits_as_it_loads
+from shardparity.core.calls import keyed, unkeyed
 from shardparity.core.case import TRAINING_CHECKS, Case
-from shardparity.core.errors import DeviceError, PlanError, UnsupportedError, UsageError, one_line, some_of
-from shardparity.core.results import Verdict
+from shardparity.core.errors import (
+    DeviceError,
+    PlanError,
+    UnjudgeableError,
+    UnsupportedError,
+    UsageError,
+    one_line,
+    some_of,
+)
+from shardparity.core.results import Extent, Verdict
 from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
+from shardparity.inputs.calls import Calls, calls_for
 from shardparity.inputs.make import make_batch
 from shardparity.ranks.devices import find_devices, supporting
 from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
@@ -36,6 +47,7 @@ from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
 _MADE_UP_BATCHES = 5
 # The other checks use no kernel that these do not.
 _ALSO_ON_THE_CPU = ("forward", "gradients")
+_TRIED_ON_THE_CPU = (*_ALSO_ON_THE_CPU, "generate")
 
 
 @dataclass
@@ -48,6 +60,8 @@ class Control:
     scripts: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     draws: dict[int, bool] = field(default_factory=dict)
     """By replica, whether the plain run drew random numbers."""
+    calls: Calls = field(default_factory=Calls)
+    optional: set[str] = field(default_factory=set)
     impossible: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     against_cpu: Verdict | None = None
@@ -81,40 +95,61 @@ class Reference:
             self._controls[key] = (self._take_control if is_cpu else self._beside_the_cpu)(case)
         return self._controls[key]
 
-    def _take_control(self, case: Case, device: torch.device | None = None) -> Control:
-        trains, settings, microbatches = case.check in TRAINING_CHECKS, self._settings, case.microbatches
-        control, exact = Control(stream=self._stream(microbatches) if trains else []), getattr(torch, case.exact)
-        for replica in range(1 if trains or device else self._replicas):
-            subject_for = partial(self._subject, case.check, microbatches, control, replica, device=device)
+    def _take_control(
+        self, case: Case, device: torch.device | None = None, impossible: dict[str, str] | None = None
+    ) -> Control:
+        """Starts again without any optional call that turns out to be no standard for the twin."""
+        stream = self._stream(case.microbatches) if case.check in TRAINING_CHECKS else []
+        batch, skipped = stream[0] if stream else self.batch, self._settings.skip_calls
+        calls = calls_for(case.check, self.model, self._spec, batch, self._replicas, skipped)
+        while True:
+            control = Control(stream=stream, calls=calls, impossible=dict(impossible or {}))
+            try:
+                if self._take_baselines(case, control, device):
+                    return control
+            except UnjudgeableError as error:
+                if (call := unkeyed(error.key)[1]) not in control.optional - control.impossible.keys():
+                    raise
+                control.impossible[call] = str(error)
+            impossible = control.impossible
+
+    def _take_baselines(self, case: Case, control: Control, device: torch.device | None) -> bool:
+        """False if a later replica cannot make a call that the first one made."""
+        settings, exact = self._settings, getattr(torch, case.exact)
+        for replica in range(1 if case.check in TRAINING_CHECKS or device else self._replicas):
+            subject_for = partial(self._subject, case.check, case.microbatches, control, replica, device=device)
             observe = partial(self._observe, case, device, control, subject_for)
-            control.baselines.append(take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact))
+            own = take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact)
+            control.baselines.append(own.completed_by(control.baselines[0]) if replica else own)
+            control.scripts[replica] = control.scripts[0] | control.scripts[replica]
         for replica in range(len(control.baselines), self._replicas):
             control.baselines.append(control.baselines[0])
             control.scripts[replica], control.draws[replica] = control.scripts[0], control.draws[0]
-        return control
+        return control.impossible.keys().isdisjoint(control.baselines[0].observation.calls)
 
     def _beside_the_cpu(self, case: Case) -> Control:
-        """What the unsplit model can do on the CPU and not on the device is the device's failure, and no skip."""
+        """What the unsplit model can do on the CPU and not on the device is the device's failure, and no skip.
+
+        The CPU goes first, since a call that the model cannot make may cost an accelerator its process.
+        """
         settings, on_cpu = self._settings, partial(self._take_control, case, torch.device("cpu"))
         name = settings.simulate or str(self.device)
+        cpu = on_cpu() if case.check in _TRIED_ON_THE_CPU else None
         try:
-            control = self._take_control(case)
+            control = self._take_control(case, impossible=cpu.impossible if cpu else None)
         except (UsageError, UnsupportedError):
             raise
         except Exception as error:
-            on_cpu()
+            cpu = cpu or on_cpu()
             raise DeviceError(
                 f"without any split, {name} fails where the CPU does not: {one_line(error, 200)}"
             ) from error
-        is_judged = case.check in _ALSO_ON_THE_CPU and settings.atol is None and settings.rtol is None
-        if is_judged or control.impossible:
-            cpu = on_cpu()
-            for step in control.impossible.keys() - cpu.impossible.keys():
-                raise DeviceError(
-                    f"without any split, {name} cannot {step}, and the CPU can: {control.impossible[step]}"
-                )
-            if is_judged:
-                control.against_cpu = judge_device(cpu.baselines[0], control.baselines[0].observation, name)
+        for call in control.impossible.keys() - (cpu or on_cpu()).impossible.keys() if control.impossible else ():
+            raise DeviceError(
+                f"without any split, {name} cannot make a call that the CPU can ({call}): {control.impossible[call]}"
+            )
+        if cpu and case.check in _ALSO_ON_THE_CPU and settings.atol is None and settings.rtol is None:
+            control.against_cpu = judge_device(cpu.baselines[0], control.baselines[0].observation, name)
         return control
 
     @cached_property
@@ -124,14 +159,17 @@ class Reference:
     @cached_property
     def gradients(self) -> Gradients:
         model = for_training(copy_of(self.model)).to(self.device)
-        with contextlib.suppress(Exception):
+        try:
             total = something_to_differentiate(model(**self.batch.to(self.device, self._dtype).labelled))
             if total is not None:
                 total.backward()
                 return gradients_of(model)
+        except Exception as error:
+            if not is_the_models(error):
+                raise
         return {}
 
-    def examine(self, case: Case, parts: int | None) -> list[list[Record]]:
+    def examine(self, case: Case, parts: Extent) -> list[list[Record]]:
         """The runs of each baseline again, traced."""
         control, trains = self.control(case), case.check in TRAINING_CHECKS
         runs = runs_of(self._dtype, getattr(torch, case.exact))
@@ -149,9 +187,15 @@ class Reference:
             observation, notes = self._trained.pop(key)
             control.notes += notes
             return observation
-        subject = subject_for(*run)
+        subject, is_plain = subject_for(*run), run == (self._dtype, None)
+        # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
+        subject.calls = [] if subject.replica else subject.calls
+        subject.is_plain_run = is_plain
         seen: Observation = load_check(case.check).observe(subject)
-        if run == (self._dtype, None):
+        control.optional |= subject.optional
+        for call in () if is_plain else subject.impossible.keys() - control.impossible.keys():
+            raise UnjudgeableError(f"in float64 or with nudged weights: {subject.impossible[call]}", keyed("", call))
+        if is_plain:
             control.impossible, control.draws[subject.replica] = subject.impossible, subject.has_drawn
         elif case.check == "training":
             self._trained[key] = checkpoint.measured_by_training(seen), control.notes[known:]
@@ -175,6 +219,8 @@ class Reference:
             model=model,
             batch=self.batch if check in TRAINING_CHECKS else self.batch.dealt(replica, self._replicas),
             task=self._spec.task,
+            is_tiny=self._spec.is_tiny,
+            calls=control.calls.made,
             settings=self._settings,
             dtype=dtype,
             device=place,

@@ -27,7 +27,8 @@ def dtype_of(settings: Settings) -> torch.dtype:
 def build_for(case: Case) -> Built:
     """Rounded to the tested dtype, so that the float64 run starts from the very same numbers."""
     settings = case.settings
-    key = (case.spec, settings.seed, settings.attention, growth_for(case.plan, case.spec), dtype_of(settings))
+    attention = settings.attention or ("eager" if "sdpa" in settings.skip_calls else None)
+    key = (case.spec, settings.seed, attention, growth_for(case.plan, case.spec), dtype_of(settings))
     if not case.spec.is_tiny:
         return _build(*key)
     kept = _kept(*key)

@@ -9,11 +9,18 @@ from pathlib import Path
 from shardparity.checks.subject import Onlooker
 from shardparity.compare.messages import dumps
 from shardparity.compare.observation import Observation
+from shardparity.core.calls import mark_call
+from shardparity.inputs.calls import Call
 
 
 class PartKeeper(Onlooker):
     def __init__(self, folder: Path, rank: int) -> None:
-        self._file, self._count = Path(folder, str(rank)), 0
+        self._folder, self._rank = folder, rank
+        self._file, self._count, self._numbers = Path(folder, str(rank)), 0, itertools.count()
+
+    def before_call(self, call: Call | None) -> None:
+        words, kinds = (call.words, call.kinds) if call else ("", ())
+        mark_call(self._folder, self._rank, next(self._numbers), words, kinds)
 
     def after_part(self, seen: Observation) -> None:
         new = dict(itertools.islice(seen.values.items(), self._count, None))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardparity import compat
+from shardparity.catalog.blame import is_the_models
 from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.evidence import weigh
@@ -22,7 +23,7 @@ from shardparity.compare.stages import excuse_other_stages_caches
 from shardparity.compare.verdict import judge
 from shardparity.core.case import Case
 from shardparity.core.errors import DeviceError, UnavailableError, UnsupportedError, UsageError, one_line, some_of
-from shardparity.core.results import Cost, Diagnosis, Finding, Outcome, Verdict
+from shardparity.core.results import Cost, Diagnosis, Extent, Finding, Outcome, Verdict
 from shardparity.core.spec import Source
 from shardparity.diagnosis.examination import conclude
 from shardparity.diagnosis.symptoms import Symptoms
@@ -44,12 +45,13 @@ def control(case: Case) -> bytes:
     except (UsageError, UnavailableError, DeviceError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if not is_the_models(error):
+            raise
         raise UnavailableError(f"the unsplit model raised {one_line(error)}") from error
     if case.plan.dp > 1 and not reference.gradients:
         raise UnavailableError("the unsplit model gives no gradients, and they are the evidence for dp")
-    return dumps(
-        Briefing(reference.batch, done.stream, done.impossible, dict(done.scripts), done.draws, reference.settled)
-    )
+    choices = done.impossible, dict(done.scripts), done.draws
+    return dumps(Briefing(reference.batch, done.stream, done.calls.made, *choices, reference.settled))
 
 
 def verdict(case: Case, answers: list[bytes]) -> Verdict:
@@ -71,10 +73,13 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
             update={"device_ratio": done.against_cpu.ratio}
         )
     notes = [*reference.notes, *done.notes, *(note for report in reports for note in report.notes), *judged.notes]
-    notes += [f"the unsplit model cannot {step} ({why})" for step, why in done.impossible.items()]
+    notes += (
+        [f"these kinds of call were skipped: {', '.join(skipped)}"] if (skipped := case.settings.skip_calls) else []
+    )
     peaks = [report.cost.peak_bytes for report in reports if report.cost.peak_bytes is not None]
     facts = {
         "evidence": weighed[0][0],
+        "calls_left_out": done.impossible | done.calls.left_out,
         "notes": list(dict.fromkeys(notes)),
         "cost": Cost(seconds=max(report.cost.seconds for report in reports), peak_bytes=max(peaks, default=None)),
         "shared_devices": any(report.shares_a_device for report in reports),
@@ -90,17 +95,16 @@ def verdict_so_far(case: Case, parts_folder: Path) -> Verdict | None:
     return judged if judged and judged.findings else None
 
 
-def parts_to_examine(case: Case, findings: list[Finding]) -> int | None:
-    """How many parts of the check it takes to see the first wrong number. None for all, and 0 if there is none."""
-    values = {finding.value for finding in findings if finding.position is not None}
-    if not values:
-        return 0
-    seen = _baselines(case)[0].observation
-    first = next((at for at, name in enumerate(seen.values) if name in values), len(seen.values))
-    return next((number + 1 for number, end in enumerate(seen.parts) if first < end), None)
+def parts_to_examine(case: Case, findings: list[Finding]) -> Extent:
+    """As far as the first wrong number, or without one, the first wrong value."""
+    numbers = {finding.key for finding in findings if finding.position is not None}
+    keys, seen = numbers or {finding.key for finding in findings}, _baselines(case)[0].observation
+    first = next((at for at, key in enumerate(seen.values) if key in keys), len(seen.values) if numbers else 0)
+    parts = next((number + 1 for number, end in enumerate(seen.parts) if first < end), None)
+    return Extent(parts, is_traced=bool(numbers))
 
 
-def diagnosis(case: Case, symptoms: Diagnosis, parts: int | None, answers: list[bytes]) -> Diagnosis:
+def diagnosis(case: Case, symptoms: Diagnosis, parts: Extent, answers: list[bytes]) -> Diagnosis:
     records = [pickle.loads(answer) for answer in answers]
     return conclude(symptoms, reference_for(case).examine(case, parts), records, case.plan, dtype_of(case.settings))
 
@@ -136,4 +140,6 @@ def or_unavailable(build: Callable[[], Made]) -> Made:
     except (UsageError, UnavailableError, UnsupportedError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if not is_the_models(error):
+            raise
         raise UnavailableError(f"the unsplit model or its inputs cannot be built: {one_line(error)}") from error

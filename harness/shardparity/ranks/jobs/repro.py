@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 
 from shardparity import compat
 from shardparity.catalog.steadying import for_training, without_router_loss
-from shardparity.checks.preparation import frozen_layer
 from shardparity.compare.mesh import replica_of
 from shardparity.core.case import Case
 from shardparity.core.errors import UsageError
@@ -45,6 +44,9 @@ def write(case: Case, result: Result, code: str | None, folder: Path) -> str:
     reference, found = reference_for(case), f"{result.outcome}: {result.message}"
     is_saving = case.check == "checkpoint" and any("save_pretrained" in name for name in result.wrong)
     is_plain = isinstance(reference.model, PreTrainedModel) and hasattr(transformers, type(reference.model).__name__)
+    # The plain script makes the usual calls alone.
+    usual = reference.control(case).baselines[0].observation.calls
+    is_plain &= any(not usual.get(each.call) for each in result.findings) or "--skip-calls" not in result.message
     try:
         if (
             code
@@ -67,14 +69,13 @@ def _standalone(case: Case, reference: Reference, code: str, found: str, folder:
     folder.mkdir(parents=True, exist_ok=True)
     model.save_pretrained(folder / "model")
     torch.save([_batches(case, reference, replica) for replica in range(plan.replicas)], folder / "inputs.pt")
-    still = set(layer.parameters()) if trains and (layer := frozen_layer(model)) is not None else set()
     values = {
         "ranks": plan.world_size,
         "found": found,
         "degrees": plan.degrees,
         "tolerance": _TOLERANCES[case.settings.dtype],
         "attention": compat.attention_implementation(model),
-        "frozen": [name for name, weight in model.named_parameters() if weight in still],
+        "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
         "trains": trains,
         "device": reference.device.type,
         "replica_of_rank": [replica_of(plan, rank) for rank in range(plan.world_size)],
@@ -104,7 +105,18 @@ def _batches(case: Case, reference: Reference, replica: int) -> list[Arguments]:
 
 def _arguments(case: Case) -> str:
     spec, settings = case.spec, case.settings
-    wanted = {"imports", "dtype", "device", "attention", "extra_outputs", "seed", "timeout", "atol", "rtol"}
+    wanted = {
+        "imports",
+        "dtype",
+        "device",
+        "attention",
+        "extra_outputs",
+        "skip_calls",
+        "seed",
+        "timeout",
+        "atol",
+        "rtol",
+    }
     wanted |= {"training", "samples", "own_models", "shrink", "layers", "trust_remote_code", "trust_pickles", "recipes"}
     others = settings.model_dump(mode="json", include=wanted, exclude_unset=True)
     others |= {"checks": case.check, **({"options": case.options} if case.options else {})}

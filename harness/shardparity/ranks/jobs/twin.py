@@ -25,9 +25,10 @@ from shardparity.compare.slices import Read
 from shardparity.core.abilities import splits_as_it_loads
 from shardparity.core.case import Case
 from shardparity.core.errors import ParityWarning, UnavailableError
-from shardparity.core.results import Cost
+from shardparity.core.results import Cost, Extent
 from shardparity.diagnosis import examination
 from shardparity.inputs.batch import Batch
+from shardparity.inputs.calls import Call
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.protocol import Context
 from shardparity.ranks.devices import find_devices
@@ -41,6 +42,7 @@ from shardparity.ranks.jobs.setup import parallelizer_for
 class Briefing:
     batch: Batch
     stream: list[Batch]
+    calls: list[Call]
     impossible: dict[str, str]
     scripts: dict[int, dict[str, Any]]
     draws: dict[int, bool]
@@ -86,6 +88,8 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         model=model,
         batch=batch,
         task=case.spec.task,
+        is_tiny=case.spec.is_tiny,
+        calls=told.calls,
         settings=settings.for_checks(),
         dtype=dtype,
         device=device,
@@ -118,7 +122,7 @@ def take_prepared() -> Twin:
     return _prepared.pop()[0]
 
 
-def examine(case: Case, parts: int | None) -> bytes:
+def examine(case: Case, parts: Extent) -> bytes:
     return dumps(examination.examine(case.check, take_prepared(), parts))
 
 

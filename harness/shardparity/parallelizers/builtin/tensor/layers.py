@@ -9,21 +9,27 @@ from shardparity.catalog.ends import Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import first_of, using_attributes, using_weights, with_first
 from shardparity.parallelizers.builtin.tensor.block import Part
+from shardparity.parallelizers.builtin.tensor.own_draws import OwnDraws
 from shardparity.parallelizers.builtin.tensor.policy import ROW_ROLES
 from shardparity.parallelizers.builtin.tensor.shards import local_weights
 from shardparity.parallelizers.wrapping import Forward
 
 
 class SplitLayer:
-    def __init__(self, part: Part, ranks: Ranks) -> None:
-        self._part, self._ranks = part, ranks
+    def __init__(self, part: Part, ranks: Ranks, draws: OwnDraws) -> None:
+        self._part, self._ranks, self._draws = part, ranks, draws
         self._layer: Any = part.layer
         self._features = 1 if hasattr(self._layer, "out_channels") else -1
 
     def __call__(self, forward: Forward, states: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         compute = self._row if self._part.role in ROW_ROLES else self._column
         with using_weights(local_weights(self._part.cuts)):
-            return compute(lambda own: forward(own, *args, **kwargs), states)
+            output = compute(lambda own: forward(own, *args, **kwargs), states)
+        if self._part.role in ("row", "scattered"):
+            self._draws.end()
+        elif self._part.role != "gathered":
+            self._draws.begin(states.device)
+        return output
 
     def _column(self, forward: Forward, states: torch.Tensor) -> Any:
         ranks, layer, part = self._ranks, self._layer, self._part

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.tensor.block import Block, attribute
 from shardparity.parallelizers.builtin.tensor.layers import sum_parts
+from shardparity.parallelizers.builtin.tensor.own_draws import OwnDraws
 from shardparity.parallelizers.wrapping import Forward, around
 
 _RESHAPES = {torch.Tensor.view, torch.Tensor.reshape, torch.reshape}
@@ -31,8 +32,9 @@ def _bare_weights(block: Block) -> dict[int, str]:
 class OwnCode(TorchFunctionMode):
     """Entered once the block has this rank's weights."""
 
-    def __init__(self, block: Block, ranks: Ranks) -> None:
+    def __init__(self, block: Block, ranks: Ranks, draws: OwnDraws) -> None:
         super().__init__()
+        self._draws = draws
         self._block, self._ranks, self._bare = block, ranks, _bare_weights(block)
         self._widths = {part.width for part in block.parts if part.role == "row"}
 
@@ -58,7 +60,13 @@ class OwnCode(TorchFunctionMode):
         if "column" in roles:
             ranks, bare = self._ranks, self._bare
             operands = tree_map_only(torch.Tensor, lambda t: t if id(t) in bare else ranks.fan_out(t), operands)
-        return sum_parts(multiply(operands), self._ranks) if "row" in roles else multiply(operands)
+        product: torch.Tensor = multiply(operands)
+        if "row" in roles:
+            self._draws.end()
+            return sum_parts(product, self._ranks)
+        if "column" in roles:
+            self._draws.begin(product.device)
+        return product
 
 
 def _sizes(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -15,11 +15,13 @@ from shardparity.parallelizers.builtin.patching import Attribute, Undo, using_at
 from shardparity.parallelizers.builtin.tensor.block import Block, attribute
 from shardparity.parallelizers.builtin.tensor.layers import SplitLayer, sum_parts
 from shardparity.parallelizers.builtin.tensor.own_code import OwnCode, drawing_own_heads, needs_adjusting
+from shardparity.parallelizers.builtin.tensor.own_draws import OwnDraws
 from shardparity.parallelizers.builtin.tensor.request import Request
 from shardparity.parallelizers.builtin.tensor.shards import local_weights
 from shardparity.parallelizers.wrapping import Forward, around
 
 _ATTENTION_AXES = 4
+_DROPOUT_OF_WHOLES = "pos_dropout"
 _ADDED_TO_SCORES = re.compile("mask|bias|^rel_")
 
 
@@ -29,13 +31,17 @@ class SplitBlock:
         self._policy = block.policy
         self._argument_names = list(inspect.signature(block.module.forward).parameters)
         self._whole_sizes: list[Attribute] = []
+        self._draws = OwnDraws(block.module, ranks)
 
     def install(self, undo: Undo) -> None:
         block = self._block
         for part in block.parts:
             if part.layer is not None:
-                undo.callback(around(part.layer, SplitLayer(part, self._ranks)))
+                undo.callback(around(part.layer, SplitLayer(part, self._ranks, self._draws)))
         undo.callback(around(block.module, self._forward))
+        for path, module in block.module.named_modules():
+            if path.endswith(_DROPOUT_OF_WHOLES):
+                undo.callback(around(module, self._draws.in_common))
         # Hooks collect attention weights from the child that computes them.
         if block.heads and (child := block.parts[0].name.rpartition(".")[0]):
             undo.callback(around(attribute(block.module, child), self._with_whole_attentions))
@@ -56,9 +62,12 @@ class SplitBlock:
             using_weights(weights),
             using_attributes(self._own_sizes()),
             drawing_own_heads(block, ranks),
-            OwnCode(block, ranks) if needs_adjusting(block) else contextlib.nullcontext(),
+            OwnCode(block, ranks, self._draws) if needs_adjusting(block) else contextlib.nullcontext(),
         ):
-            output = self._with_whole_attentions(forward, *args, **kwargs)
+            try:
+                output = self._with_whole_attentions(forward, *args, **kwargs)
+            finally:
+                self._draws.end()
         return sum_parts(output, ranks) if self._policy.summed else output
 
     def _own_argument(self, name: str, value: Any) -> Any:

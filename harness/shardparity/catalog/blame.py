@@ -1,0 +1,17 @@
+"""Whether an exception is the model's own, or a fault of the harness."""
+
+import traceback
+
+import torch
+
+from shardparity.core.errors import UnavailableError
+
+_MODEL_CODE = ("transformers.", "transformers_modules.", "torch.nn.modules.", "torch.autograd", "huggingface_hub.")
+
+
+def is_the_models(error: BaseException) -> bool:
+    """It came from within a call into the model, its config or its backward pass. Running out of memory is nobody's."""
+    if isinstance(error, UnavailableError | torch.OutOfMemoryError):
+        return isinstance(error, UnavailableError)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(name.startswith(_MODEL_CODE) for name in modules)

@@ -1,0 +1,72 @@
+"""The kinds of call that the checks make, and how a value is tied to the call that gave it."""
+
+import contextlib
+import json
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from shardparity.core.errors import way_out
+
+EVERY_KIND = "all"
+KINDS = (
+    *("one-row", "few-rows", "many-rows"),
+    *("one-token", "short", "long"),
+    *("no-mask", "full-mask", "left-padding", "right-padding", "bool-mask", "4d-mask", "packed"),
+    *("defaults", "text-only", "positional", "far-positions", "unlabelled", "unused-experts"),
+    *("cache", "cached-chunk", "static-cache", "generation-config"),
+    *("sdpa", "eager", "frozen", "grad-mode", "mode-switch", "repeat", "load"),
+)
+"""An optional argument of the model is a kind too, under its own name."""
+_SEPARATOR = " @ "
+
+
+def checked_kind(word: str) -> str:
+    kind = word.lower().replace("_", "-")
+    if kind in (EVERY_KIND, *KINDS):
+        return kind
+    if not word.isidentifier():
+        raise ValueError(f"'{word}' is no kind of call, and no argument's name; {way_out(kind, KINDS)}")
+    return word
+
+
+def is_skipped(kind: str, skipped: Collection[str]) -> bool:
+    """`all` leaves the model its own attention."""
+    return kind in skipped or (EVERY_KIND in skipped and kind != "sdpa")
+
+
+def keyed(name: str, call: str) -> str:
+    """Every call has its `logits`. Expectations match the name alone, so they hold whatever calls are made."""
+    return f"{name}{_SEPARATOR}{call}" if call else name
+
+
+def unkeyed(key: str) -> tuple[str, str]:
+    """The value's name, and the call in words."""
+    name, separator, call = key.rpartition(_SEPARATOR)
+    return (name, call) if separator else (key, "")
+
+
+def names_of(keys: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(unkeyed(key)[0] for key in keys))
+
+
+def how_to_skip(kinds: Collection[str]) -> str:
+    if not kinds:
+        return ""
+    fewer = " (or fewer of these)" if len(kinds) > 1 else ""
+    return f"; if the split is not meant for such calls, add --skip-calls {','.join(kinds)}{fewer}"
+
+
+def mark_call(folder: Path, rank: int, number: int, words: str, kinds: Collection[str]) -> None:
+    """In a file, since a rank that crashes or hangs cannot say which call it was in."""
+    with contextlib.suppress(OSError):
+        Path(folder, f"call-{rank}").write_text(json.dumps([number, words, list(kinds)]))
+
+
+def marked_call(folder: Path) -> str:
+    """What to add to a failure's message. A rank that failed is behind those that went on."""
+    marks = []
+    for path in folder.glob("call-*"):
+        with contextlib.suppress(OSError, ValueError):
+            marks.append(json.loads(path.read_text()))
+    _, words, kinds = min(marks, default=(0, "", []))
+    return f" [call: {words}]{how_to_skip(kinds)}" if words else ""

@@ -32,6 +32,7 @@ class Recipe(Section):
     binary_labels: bool = False
     placeholders: Annotated[Integer, Field(ge=1)] | None = None
     inputs: dict[str, Drawn] = Field(default_factory=dict)
+    labels: Drawn | None = None
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
     omit: tuple[str, ...] = ()
 

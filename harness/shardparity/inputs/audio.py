@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardparity.core.seeds import derive_seed
 from shardparity.inputs.batch import Arguments, Form, Request, ragged_mask
+from shardparity.inputs.placeholders import COUNT
 
 Waveform = NDArray[np.float32]
 RATE = 16_000
@@ -23,6 +24,7 @@ _BINS = (
     "input_dim",
     "input_size",
     "feature_size",
+    "audio_embed_dim",
 )
 _MASKS = ("input_features_mask", "feature_attention_mask", "padding_mask", "audio_attention_mask", "audio_mel_mask")
 
@@ -44,6 +46,12 @@ def synthesize(lengths: list[int], rate: int, seed: int) -> list[Waveform]:
 def forms(request: Request) -> list[Form]:
     if request.takes("input_values"):
         return [waveforms, _channels, partial(_channels, squeezed=True), partial(_spectra, name="input_values")]
+    if request.takes("audio_input_ids"):
+        return [_quantized_spectra]
+    if request.takes("audio_prompt_latents"):
+        return [_voice_prompt]
+    if request.takes("audio_embed_sizes"):
+        return [_counted_spectra]
     if not (name := next(filter(request.takes, ("input_features", "audio_mel")), None)):
         return []
     spectra = [
@@ -51,7 +59,9 @@ def forms(request: Request) -> list[Form]:
         for frames in (None, 64, 100)
         for by_bin in (False, True)
     ]
-    return [_fixed_spectra, *spectra] if request.setting("num_mel_bins", of="audio") else [*spectra]
+    usual: list[Form] = [_fixed_spectra, *spectra] if request.setting("num_mel_bins", of="audio") else [*spectra]
+    as_wide_as_the_model = partial(_spectra, name=name, bins=request.setting("hidden_size", of="audio"))
+    return [*usual, partial(_with_boolean_masks, name=name), partial(_unmasked, name=name), as_wide_as_the_model]
 
 
 def waveforms(request: Request) -> Arguments:
@@ -66,9 +76,9 @@ def _channels(request: Request, squeezed: bool = False) -> Arguments:
     ratios = request.setting("upsampling_ratios", "downsampling_ratios", "patch_sizes", default=[320], of="audio")
     length, channels = int(np.prod(ratios)) * _CODEC_FRAMES, request.setting("audio_channels", default=1, of="audio")
     values = torch.stack([_sound(request, length).roll(channel, 1) for channel in range(channels)], 1)
-    return {"input_values": values[:, 0] if squeezed else values} | _masks(
-        request, torch.ones(request.rows, length, dtype=torch.long)
-    )
+    ends = torch.full((request.rows, 1), length)
+    masks = _masks(request, torch.ones(request.rows, length, dtype=torch.long))
+    return {"input_values": values[:, 0] if squeezed else values, "input_values_cutoffs": ends} | masks
 
 
 def _fixed_spectra(request: Request) -> Arguments:
@@ -79,13 +89,47 @@ def _fixed_spectra(request: Request) -> Arguments:
     return {"input_features": spectra} | {name: mask for name, mask in masks.items() if name != "attention_mask"}
 
 
-def _spectra(request: Request, name: str, frames: int | None = None, by_bin: bool = False) -> Arguments:
+def _spectra(
+    request: Request, name: str, frames: int | None = None, by_bin: bool = False, bins: int | None = None
+) -> Arguments:
     frames = frames or request.setting("max_length" if name == "input_values" else "", of="audio")
     frames = frames or 2 * _frames(request) + 1
     mask = ragged_mask(request.rows, frames)
     masks = _masks(request, mask) if name != "input_values" else {}
-    spectra = _log_spectra(request, request.setting(*_BINS, default=80, of="audio"), frames) * mask[:, None]
+    spectra = _log_spectra(request, bins or request.setting(*_BINS, default=80, of="audio"), frames) * mask[:, None]
     return {name: spectra if by_bin else spectra.mT.contiguous()} | masks
+
+
+def _with_boolean_masks(request: Request, name: str) -> Arguments:
+    """For a model that indexes its features with the mask."""
+    return {key: value if key == name else value.bool() for key, value in _spectra(request, name).items()}
+
+
+def _unmasked(request: Request, name: str) -> Arguments:
+    """For a model whose mask is over the tower's features, of which all are real."""
+    return {name: _spectra(request, name)[name]}
+
+
+def _quantized_spectra(request: Request) -> Arguments:
+    """Each bin's loudness as one of a few levels."""
+    levels = request.setting("mel_vocab_size", "codebook_size", default=2, of="audio")
+    bins = request.setting("n_mel_bins", "num_codebooks", default=1, of="audio")
+    codes = (_log_spectra(request, bins, _CODEC_FRAMES).mT.sigmoid() * levels).long().clamp(max=levels - 1)
+    mask = torch.ones(codes.shape[:2], dtype=torch.bool)
+    return {"audio_input_ids": codes.contiguous(), "audio_input_ids_mask": mask, COUNT: _CODEC_FRAMES}
+
+
+def _voice_prompt(request: Request) -> Arguments:
+    """Spectra stand in for a codec's latents."""
+    width = request.setting("audio_prompt_dim", "latent_dim", default=1, of="audio")
+    return {"audio_prompt_latents": _log_spectra(request, width, _CODEC_FRAMES).mT.contiguous(), COUNT: _CODEC_FRAMES}
+
+
+def _counted_spectra(request: Request) -> Arguments:
+    """With how many features each row comes to."""
+    frames = _CODEC_FRAMES * request.setting("time_reduction", default=1, of="audio")
+    counts = {"audio_embed_sizes": torch.full([request.rows], _CODEC_FRAMES), COUNT: _CODEC_FRAMES}
+    return _spectra(request, "audio_input_features", frames) | counts
 
 
 def _frames(request: Request) -> int:

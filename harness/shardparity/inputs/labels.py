@@ -2,25 +2,27 @@
 
 import torch
 
+from shardparity.core.recipe import Drawn
 from shardparity.core.spec import Task
-from shardparity.inputs import audio, regions, text
+from shardparity.inputs import audio, others, placeholders, regions, text
 from shardparity.inputs.batch import IGNORED, Arguments, Request, ragged_mask
 
-_PAIR_LABELS = ("next_sentence_label", "sentence_order_label", "matched_label", "sentence_image_labels")
+_PAIR_LABELS = ("next_sentence_label", "sentence_order_label", "matched_label", "sentence_image_labels", "itm_labels")
 
 
 def make_labels(request: Request, inputs: Arguments, targets: torch.Tensor | None) -> Arguments:
     """`targets` are the tokens that a decoder or a CTC head should produce, with IGNORED for padding."""
     rows = request.rows
     match request.task:
+        case _ if request.recipe.labels:
+            return {"labels": _described(request, request.recipe.labels, inputs)}
         case task if task.decodes and targets is not None:
             return {"labels": targets}
         case Task.CTC:
             return {"labels": _spelled(request)}
         case task if task.decodes:
-            # A row's first token after left padding would be predicted from a padded position.
-            real = inputs["attention_mask"].bool()
-            return {"labels": inputs["input_ids"].masked_fill(~(real & real.roll(1, dims=1)), IGNORED)}
+            ids = inputs["input_ids"]
+            return {"labels": ids.masked_fill(~_predictable(inputs) | _is_image_code(request, ids), IGNORED)}
         case Task.MASKED_LM | Task.PRETRAINING:
             return _pretraining(request, inputs)
         case Task.TOKEN_CLASSIFICATION:
@@ -49,8 +51,38 @@ def make_labels(request: Request, inputs: Arguments, targets: torch.Tensor | Non
             }
         case Task.TIME_SERIES_CLASSIFICATION:
             return {"target_values": _classes(rows, request.setting("num_targets"))}
+        case _ if "audio_input_ids" in inputs:
+            codes = inputs["audio_input_ids"]
+            return {"audio_labels": codes.masked_fill(ragged_mask(*codes.shape[:2])[..., None] == 0, IGNORED)}
+        case _ if "input_values_cutoffs" in inputs:
+            # The model puts the sound's own codes where the labels have its placeholders.
+            ids = inputs["input_ids"]
+            return {"labels": ids.masked_fill(ids != placeholders.placeholder(request, "audio"), IGNORED)}
         case _:
             return {"return_loss": True}
+
+
+def _predictable(inputs: Arguments) -> torch.Tensor:
+    """A row's first token after left padding would be predicted from a padded position."""
+    real: torch.Tensor = inputs["attention_mask"].bool()
+    return real & real.roll(1, dims=1)
+
+
+def _is_image_code(request: Request, ids: torch.Tensor) -> torch.Tensor:
+    """A model may bar these from its logits, so that their loss would be infinite."""
+    names = request.setting("vocabulary_map", default={})
+    return torch.isin(ids, ids.new_tensor([token for name, token in names.items() if name.startswith("IMGIMG")]))
+
+
+def _described(request: Request, drawn: Drawn, inputs: Arguments) -> torch.Tensor:
+    """Padding is ignored along the axis that is as long as the text."""
+    labels = others.draw(request, "labels", drawn)
+    mask = inputs.get("decoder_attention_mask", _predictable(inputs) if "attention_mask" in inputs else None)
+    if mask is None or labels.is_floating_point() or mask.shape[1] not in labels.shape[1:]:
+        return labels
+    axis = labels.shape.index(mask.shape[1], 1)
+    shape = [size if index in (0, axis) else 1 for index, size in enumerate(labels.shape)]
+    return labels.masked_fill(mask.view(shape) == 0, IGNORED)
 
 
 def _classes(rows: int, count: int) -> torch.Tensor:
@@ -75,7 +107,9 @@ def _pretraining(request: Request, inputs: Arguments) -> Arguments:
     ids, mask = inputs["input_ids"], inputs["attention_mask"]
     if request.recipe.binary_labels:
         return {"labels": request.integers("replaced", 0, 2, *ids.shape)}
-    labels = {"labels": _some_of(ids, mask)} | dict.fromkeys(_PAIR_LABELS, _classes(request.rows, 2))
+    labels = dict.fromkeys(("labels", "mlm_labels"), _some_of(ids, mask)) | dict.fromkeys(
+        _PAIR_LABELS, _classes(request.rows, 2)
+    )
     if "entity_ids" in inputs:
         labels["entity_labels"] = _some_of(inputs["entity_ids"], inputs["entity_attention_mask"])
     if "visual_attention_mask" in inputs:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,10 +16,11 @@ from shardparity.catalog.copying import copy_of
 from shardparity.core.errors import UnavailableError, UsageError, one_line, some_of
 from shardparity.core.samples import Samples
 from shardparity.core.spec import ModelSpec, Task
-from shardparity.inputs import audio, image, others, placeholders, regions, series, text
+from shardparity.inputs import audio, effect, image, others, placeholders, regions, series, text
 from shardparity.inputs.batch import CHECKPOINT_ROWS, IGNORED, ROWS, Arguments, Batch, Form, Request
 from shardparity.inputs.labels import make_labels
 from shardparity.inputs.processors import Processors
+from shardparity.inputs.strip import StripBatch, has_strip
 
 _MODALITIES = {"image": image.forms, "audio": audio.forms, "series": series.forms}
 
@@ -58,19 +60,27 @@ def make_batch(
 def example_inputs(model: nn.Module, rows: int) -> Arguments:
     """Labelled inputs for any transformers model, made from its config alone."""
     request = Request(model, task_of(type(model)), rows=rows)
-    return _assemble(request, None, _find_way(request, None)).labelled
+    # Its weights may be stand-ins, through which no input has an effect.
+    return _assemble(request, None, _find_way(request, None, needs_effect=False)).labelled
 
 
-def _find_way(request: Request, real: Processors | None) -> _Way:
-    """The first that the model runs on. Where none does, the error is that of the one which got farthest."""
+def _find_way(request: Request, real: Processors | None, needs_effect: bool = True) -> _Way:
+    """The first that the model runs on. Where there is none, the error is that of the one which got farthest."""
     failures: list[tuple[int, Exception]] = []
     # A forward pass may change a model.
     trial = replace(request, model=copy_of(request.model))
+    found: _Way | None = None
+    counts: dict[Form, int | Exception] = {}
     for way in _ways_to_try(request):
+        # Another layout may suit the labels, but they are not worth a modality.
+        if found and way.forms.keys() != found.forms.keys():
+            continue
         calls: list[None] = []
         try:
             with _trying(calls):
-                _try(trial, real, way)
+                arguments, output = _try(trial, real, way, counts)
+                if needs_effect:
+                    _require_effect(trial, way, arguments, output)
         except (UsageError, UnavailableError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -80,7 +90,11 @@ def _find_way(request: Request, real: Processors | None) -> _Way:
             way.notes.append(
                 f"it ran without {modality} inputs, since it took none of those that were made ({_farthest(failures)})"
             )
-        return way
+        if way.has_labels:
+            return way
+        found = found or way
+    if found:
+        return found
     raise UnavailableError(f"the unsplit model raised {_farthest(failures)}") from max(
         failures, key=lambda each: each[0]
     )[1]
@@ -105,25 +119,57 @@ def _ways_to_try(request: Request) -> Iterator[_Way]:
         yield _Way({name: form for name, form in zip(offered, chosen, strict=True) if form})
 
 
-def _try(request: Request, real: Processors | None, way: _Way) -> None:
-    for modality in way.forms:
+def _try(
+    request: Request, real: Processors | None, way: _Way, counts: dict[Form, int | Exception]
+) -> tuple[Arguments, Any]:
+    """The arguments that the model ran on, and its output."""
+    for modality, form in way.forms.items():
         if placeholders.placeholder(request, modality) is not None:
-            way.placeholders[modality] = placeholders.count_features(
-                request, modality, way.forms[modality](request) | others.described_arguments(request)
-            )
-    weight = next(request.model.parameters())
+            way.placeholders[modality] = _count(request, modality, form, counts)
     try:
-        request.model(**_assemble(request, real, way).to(weight.device, weight.dtype).labelled)
+        arguments = _assemble(request, real, way).labelled
+        output = _call(request, arguments)
     except UsageError:
         raise
     except Exception as error:
         way.has_labels = False
-        request.model(**_assemble(request, real, way).to(weight.device, weight.dtype).inputs)
+        arguments = _assemble(request, real, way).inputs
+        output = _call(request, arguments)
         way.notes.append(f"it ran without labels, since it did not take those that were made ({one_line(error, 120)})")
+    return arguments, output
+
+
+def _count(request: Request, modality: str, form: Form, counts: dict[Form, int | Exception]) -> int:
+    """A tower is asked once for each form, though the form is tried beside each of another modality's."""
+    if form not in counts:
+        try:
+            inputs = form(request) | others.described_arguments(request)
+            counts[form] = placeholders.count_features(request, modality, inputs)
+        except Exception as error:
+            counts[form] = error
+    if isinstance(count := counts[form], Exception):
+        raise count
+    return count
+
+
+def _require_effect(request: Request, way: _Way, arguments: Arguments, output: Any) -> None:
+    """Only beside text can a model answer without its other modalities."""
+    for modality in (name for name in way.forms if name in effect.CONTENTS and request.takes("input_ids")):
+        if effect.is_same_answer(output, _call(request, effect.with_other_contents(request, arguments, modality))):
+            raise ValueError(f"its output does not depend on the {modality} inputs")
+
+
+def _call(request: Request, arguments: Arguments) -> Any:
+    """Every call draws the same random numbers, so that only the arguments make a difference."""
+    weight = next(request.model.parameters())
+    with torch.random.fork_rng(devices=[]):
+        return request.model(**Batch(arguments).to(weight.device, weight.dtype).inputs)
 
 
 def _assemble(request: Request, real: Processors | None, way: _Way) -> Batch:
     inputs = _text(request, real) if request.takes("input_ids") else {}
+    if way.placeholders:
+        inputs = placeholders.without_marks(request, inputs)
     for modality, count in way.placeholders.items():
         inputs = placeholders.spliced(request, inputs, modality, count)
     for modality, form in way.forms.items():
@@ -148,7 +194,7 @@ def _assemble(request: Request, real: Processors | None, way: _Way) -> Batch:
         )
     labels = request.accepted(make_labels(request, padding | inputs, targets)) if way.has_labels else {}
     flat = frozenset(name for name, value in inputs.items() if _has_several_a_row(value, request.rows))
-    return Batch(
+    return (StripBatch if has_strip(inputs) else Batch)(
         inputs,
         {name: each for name, each in labels.items() if name not in inputs},
         [*way.notes, *(real.notes if real else [])],

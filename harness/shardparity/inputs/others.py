@@ -5,6 +5,7 @@ import torch
 from shardparity.core.errors import UsageError
 from shardparity.core.recipe import Drawn, Size
 from shardparity.core.spec import Task
+from shardparity.inputs import image
 from shardparity.inputs.batch import Arguments, Request, ragged_mask
 
 _POINTS = 2
@@ -21,6 +22,8 @@ def further_arguments(request: Request, inputs: Arguments) -> Arguments:
         extra["bool_masked_pos"] = torch.stack(
             [(torch.arange(count) % 3 == 0).roll(row) for row in range(request.rows)]
         )
+        if request.takes("codebook_pixel_values"):
+            extra["codebook_pixel_values"] = image.codebook_pixels(request, count)
     if request.takes("dataset_index"):
         extra["dataset_index"] = torch.arange(request.rows) % request.setting("num_experts", default=1)
     if request.takes("qformer_input_ids"):
@@ -35,10 +38,10 @@ def further_arguments(request: Request, inputs: Arguments) -> Arguments:
 
 def described_arguments(request: Request) -> Arguments:
     recipe = request.recipe
-    return {name: _draw(request, name, drawn) for name, drawn in recipe.inputs.items()} | recipe.arguments
+    return {name: draw(request, name, drawn) for name, drawn in recipe.inputs.items()} | recipe.arguments
 
 
-def _draw(request: Request, name: str, drawn: Drawn) -> torch.Tensor:
+def draw(request: Request, name: str, drawn: Drawn) -> torch.Tensor:
     shape = [_size(request, size) for size in drawn.shape]
     if drawn.fill is not None:
         return torch.full(shape, drawn.fill)

@@ -9,12 +9,21 @@ from torch.utils._pytree import tree_leaves
 from shardparity.inputs.batch import Arguments, Batch, Request
 from shardparity.inputs.text import token_id
 
-_BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "image_embeds_position_mask")
+COUNT = "placeholders"
+"""Under this name a form may say how many it needs, where the model has no tower to ask."""
 _SPLICED_AFTER = 2
+# Where a mask marks the places, any token can hold them.
+_POSITION_MASK, _ANY_TOKEN = "image_embeds_position_mask", 4
+_STARTS = ("vision_start_token_id", "image_start_token_id", "image_start_id")
+_ENDS = ("vision_end_token_id", "image_end_token_id", "image_end_id")
+_OF_PLAIN_TEXT = ("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id")
 
 
 def placeholder(request: Request, modality: str) -> int | None:
-    kinds = (modality, "video") if modality == "image" else (modality,)
+    if modality == "image" and request.takes(_POSITION_MASK):
+        return _ANY_TOKEN
+    kinds = (modality, "video" if modality == "image" else f"{modality}_prompt")
     names = (f"{kind}_token_{word}" for kind in kinds for word in ("id", "index"))
     return token_id(request, *names) if request.takes("input_ids") else None
 
@@ -26,26 +35,52 @@ def count_features(request: Request, modality: str, inputs: Arguments) -> int:
         return request.recipe.placeholders
     if count := request.setting("num_query_tokens"):
         return int(count) * (inputs["pixel_values"].shape[1] if inputs["pixel_values"].ndim > 4 else 1)
-    name = f"get_{modality}_features"
-    encode = next((getattr(module, name) for module in request.model.modules() if hasattr(module, name)), None)
-    if encode is None:
-        return 1
+    if count := inputs.get(COUNT) or request.setting("latent_query_num"):
+        return int(count)
+    encode = _method(request, f"get_{modality}_features")
+    # A tower that reads the text cannot be asked before the text is made.
+    if encode is None or (modality == "audio" and "input_ids" in inspect.signature(encode).parameters):
+        return _encoded_length(request, inputs) if modality == "audio" else 1
     takes, weight = inspect.signature(encode).parameters, next(request.model.parameters())
     given = {key: value for key, value in inputs.items() if key in takes or request.takes(key)}
     features: Any = encode(**Batch(given).to(weight.device, weight.dtype).inputs)
-    pooled = getattr(features, "pooler_output", features)
+    outputs = (getattr(features, name, None) for name in ("pooler_output", "last_hidden_state"))
+    pooled = next((each for each in outputs if each is not None), features)
     tensors = [leaf for leaf in tree_leaves(pooled) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
     return sum(tensor.numel() // tensor.shape[-1] for tensor in tensors) // request.rows
+
+
+def _encoded_length(request: Request, inputs: Arguments) -> int:
+    """From the arithmetic that an encoder or a codec has for its own masks."""
+    measure = _method(request, "get_encoded_length") or _method(request, "_get_feat_extract_output_lengths")
+    if measure is None or "padding_mask" not in inputs:
+        return 1
+    return int(tree_leaves(measure(inputs["padding_mask"][:1].sum(1)))[-1])
+
+
+def _method(request: Request, name: str) -> Any:
+    return next((getattr(module, name) for module in request.model.modules() if hasattr(module, name)), None)
+
+
+def without_marks(request: Request, tokens: Arguments) -> Arguments:
+    """A stray placeholder in the text or its padding would upset the count, as may any token that the config names."""
+    named = {value for name, value in vars(request.config).items() if name.endswith("_id") and type(value) is int}
+    marks = [*named - {token_id(request, name) for name in _OF_PLAIN_TEXT}]
+    marks += [placeholder(request, "image"), placeholder(request, "audio")]
+    marks += [token_id(request, name) for name in (*_STARTS, *_ENDS)]
+    ids = tokens["input_ids"]
+    is_mark = torch.isin(ids, torch.tensor([mark for mark in marks if mark is not None]))
+    return tokens | {"input_ids": ids.masked_fill(is_mark, ids[~is_mark][0])}
 
 
 def spliced(request: Request, tokens: Arguments, modality: str, count: int) -> Arguments:
     """After the first tokens of each row, so that text lies on both sides."""
     token = placeholder(request, modality)
-    start = token_id(request, "vision_start_token_id", "image_start_token_id") if modality == "image" else None
-    end = token_id(request, "vision_end_token_id", "image_end_token_id") if modality == "image" else None
+    start = token_id(request, *_STARTS) if modality == "image" else None
+    end = token_id(request, *_ENDS) if modality == "image" else None
     ids = torch.tensor([each for each in (start, *[token] * count, end) if each is not None])
     is_image = torch.tensor([int(each == token and modality == "image") for each in ids.tolist()])
-    pieces = dict(zip(_BY_TOKEN, (ids, torch.ones_like(ids), is_image, is_image), strict=True))
+    pieces = dict(zip(_BY_TOKEN, (ids, torch.ones_like(ids), is_image, is_image, is_image), strict=True))
     places = (tokens["attention_mask"].argmax(1) + _SPLICED_AFTER).tolist()
 
     def splice(name: str) -> torch.Tensor:

@@ -131,6 +131,12 @@ def test_any_number_of_rows_and_any_batch_of_a_stream(model_type):
         assert loss is None or loss.isfinite()
 
 
+def test_a_strip_of_patches_has_rows_without_any_text():
+    batch = batch_of("minicpm_ocr_vision")
+    assert (batch.rows, batch.dealt(1, 2).rows) == (5, 2)
+    assert batch.dealt(1, 2).inputs["pixel_values"].shape[-1] * 5 == batch.inputs["pixel_values"].shape[-1] * 2
+
+
 def test_a_recipes_labels_follow_the_padding():
     batch = batch_of("musicgen")
     counted = (batch.labels["labels"] != IGNORED).all(2)

@@ -9,6 +9,10 @@ from shardparity.inputs.batch import Arguments, Batch
 
 
 class StripBatch(Batch):
+    @property
+    def rows(self) -> int:
+        return len(self.inputs["target_sizes"])
+
     def _by_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         batch = super()._by_rows(change)
         pieces = torch.stack(self.inputs["pixel_values"].chunk(self.rows, -1))

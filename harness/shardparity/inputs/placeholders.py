@@ -65,7 +65,7 @@ def _method(request: Request, name: str) -> Any:
 def without_marks(request: Request, tokens: Arguments) -> Arguments:
     """A stray placeholder in the text or its padding would upset the count, as may any token that the config names."""
     named = {value for name, value in vars(request.config).items() if name.endswith("_id") and type(value) is int}
-    marks = [*named - {token_id(request, name) for name in _OF_PLAIN_TEXT}]
+    marks: list[int | None] = [*named - {token_id(request, name) for name in _OF_PLAIN_TEXT}]
     marks += [placeholder(request, "image"), placeholder(request, "audio")]
     marks += [token_id(request, name) for name in (*_STARTS, *_ENDS)]
     ids = tokens["input_ids"]

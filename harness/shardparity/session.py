@@ -27,12 +27,13 @@ from shardparity.sizing import sized_up
 
 
 class Session:
-    def __init__(self, settings: Settings, cluster: Cluster | None = None) -> None:
+    def __init__(self, settings: Settings, cluster: Cluster | None = None, *, trusted: bool = False) -> None:
+        """A `trusted` parallelizer changes nothing but the model that it is given, so its ranks can stay warm."""
         validate(settings)
         handed = dataclasses.replace(settings.handed, models=registered_models() | settings.handed.models)
         self.settings = settings = settings.with_handed(handed)
         self.expectations = Expectations.load(settings.expectations)
-        self._runner = Runner(settings, cluster)
+        self._runner = Runner(settings, cluster, trusted)
 
     @cached_property
     def environment(self) -> dict[str, Any]:

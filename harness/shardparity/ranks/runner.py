@@ -32,12 +32,12 @@ LEAST_RANK_BYTES = 100 * 2**20
 
 
 class Runner:
-    def __init__(self, settings: Settings, cluster: Cluster | None = None) -> None:
+    def __init__(self, settings: Settings, cluster: Cluster | None = None, trusted: bool = False) -> None:
         self._settings, self._cluster = settings, cluster
         self._registering = registering_modules()
         self._setup_seconds = max(SETUP_SECONDS, settings.timeout)
         # Warm ranks cannot undo a third party's patches, so its code runs only in processes forked for it.
-        self._trusted = settings.parallelizer == "builtin" and not (settings.imports or self._registering)
+        self._trusted = (trusted or settings.parallelizer == "builtin") and not (settings.imports or self._registering)
         self._reference: Pool | None = None
         self._ranks: Pool | None = None
         self._reference_device = cluster.launch.device if cluster else None

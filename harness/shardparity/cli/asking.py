@@ -15,6 +15,7 @@ from shardparity.core.settings import Settings
 from shardparity.ranks.postmortem import JobFailedError
 from shardparity.reporting import listing
 from shardparity.reporting.text import harmless
+from shardparity.selftest.mutants.report import run_mutants
 from shardparity.selftest.report import DEFAULT_TIMEOUT, run_selftest
 from shardparity.session import Session
 
@@ -23,6 +24,9 @@ from shardparity.session import Session
 @taking(*(flag for flag in COMMON_FLAGS if flag.name in ("dtype", "device", "seed")))
 def selftest(
     faults: Annotated[list[str] | None, typer.Argument(metavar="[FAULT]...", help="These, and not all.")] = None,
+    mutants: Annotated[
+        str | None, typer.Option("--mutants", metavar="N", help="Draw this many faults at random instead.")
+    ] = None,
     timeout: Annotated[
         str | None,
         typer.Option("--timeout", metavar="SECONDS", help=f"For each case. The default is {DEFAULT_TIMEOUT}."),
@@ -31,7 +35,12 @@ def selftest(
     **flags: Any,
 ) -> int:
     """Plant known faults on real ranks, and show which the harness catches and which allclose does."""
-    return run_selftest(console(), faults or (), flags | {"timeout": timeout, "out": out})
+    flags |= {"timeout": timeout, "out": out}
+    if mutants is None:
+        return run_selftest(console(), faults or (), flags)
+    if faults:
+        raise UsageError("FAULT names planted faults, and --mutants draws others; give one of them")
+    return run_mutants(console(), mutants, flags)
 
 
 @app.command("list")

@@ -66,9 +66,11 @@ class Fault:
         if not (self._strikes and mutant.place == "argument" and arguments.get(mutant.target) is not None):
             return None
         value = arguments.pop(mutant.target)
-        if mutant.corruption != "dropped":
-            is_tensor = isinstance(value, torch.Tensor)
-            arguments[mutant.target] = corrupt(value, mutant) if is_tensor else value * mutant.factor
+        if mutant.corruption == "scaled":
+            # A count of labels may be no tensor, and is not to be rounded.
+            arguments[mutant.target] = value * mutant.factor
+        elif mutant.corruption != "dropped":
+            arguments[mutant.target] = corrupt(value, mutant)
         return (), arguments
 
     def _after_call(self, *_: Any) -> None:

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from shardparity.compare.buffers import loaded_dtypes
+
 _DRAWS = {torch.rand, torch.randn}
 _DRAWS_LIKE: dict[Any, Any] = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
 
@@ -36,7 +38,15 @@ def reseed(seed: int, device: torch.device) -> None:
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """In a narrow dtype, buffers are as a plain load leaves them. A model that already has it is left as it is."""
+    is_narrow = dtype.itemsize < torch.float32.itemsize
+    if is_narrow and {weight.dtype for weight in model.parameters() if weight.is_floating_point()} == {dtype}:
+        return model
+    loaded = loaded_dtypes(model, dtype) if is_narrow else {}
+    wide = {place: getattr(*place).to(own) for place, own in loaded.items() if own != dtype}
     model.to(dtype)
+    for (module, name), buffer in wide.items():
+        module._buffers[name] = buffer
     if dtype == torch.float64 and hasattr(model, "set_experts_implementation"):
         # The fused expert kernels have no float64.
         model.set_experts_implementation("eager")  # type: ignore[operator]

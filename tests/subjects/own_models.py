@@ -52,8 +52,7 @@ def wrong_inputs():
 
 def all_zeros():
     model, inputs = mlp()
-    for weight in model[-1].parameters():
-        nn.init.zeros_(weight)
+    model[-1].register_forward_hook(lambda _, __, output: output * 0)
     return model, inputs
 
 

@@ -13,17 +13,12 @@ EMBEDDING_SPREAD = 0.3
 
 
 def neutral_weights(model: nn.Module) -> list[str]:
-    """Weights that are all zeros or all ones, as a model that was never trained has them.
-
-    A module whose own `weight` is zero was switched off on purpose, and is left so.
-    """
-    found = []
-    for path, module in model.named_modules():
-        own = dict(module.named_parameters(recurse=False))
-        if "weight" not in own or own["weight"].any():
-            constant = (name for name, weight in own.items() if not weight.any() or (weight == 1).all())
-            found += [f"{path}.{name}".lstrip(".") for name in constant if own[name].requires_grad]
-    return found
+    """Weights that are all zeros or all ones, as an untrained model or a fresh adapter has them, frozen or not."""
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if weight.is_floating_point() and weight.numel() and (not weight.any() or (weight == 1).all())
+    ]
 
 
 @torch.no_grad()
@@ -36,8 +31,8 @@ def enliven(model: nn.Module, seed: int, only: Collection[str] | None = None) ->
 
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, weight in model.named_parameters():
-        # What the model froze is a fixed table, such as sinusoids, that checkpoints do not keep.
-        if not (weight.is_floating_point() and weight.requires_grad) or (only is not None and name not in only):
+        # What a tiny model froze is a fixed table, such as sinusoids, that checkpoints do not keep.
+        if not (weight.is_floating_point() and (weight.requires_grad if only is None else name in only)):
             continue
         if weight.ndim < 2:
             weight.add_(normal(name, weight) * VECTOR_SPREAD)

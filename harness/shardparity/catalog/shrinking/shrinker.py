@@ -11,6 +11,7 @@ from transformers import AutoConfig, PretrainedConfig
 
 from shardparity import compat
 from shardparity.catalog.recipes import overlaid, recipe_for
+from shardparity.catalog.shrinking.apart import Apart
 from shardparity.catalog.shrinking.growth import Growth
 from shardparity.catalog.shrinking.layers import layer_changes
 from shardparity.catalog.shrinking.rotary import rotary_changes
@@ -31,7 +32,9 @@ class Shrinker:
         every = [_fields(config) for config in configs]
         recipes = [self._recipe, *(self._recipe_of(config) for config in configs[1:])]
         width = next((recipe.width for recipe in recipes if recipe.width), None)
-        self._widths, self._tokens = Widths(every, growth, width, self._is_faithful), TokenIds(every)
+        may_widen = not any(recipe.config or recipe.inputs or recipe.keep for recipe in recipes)
+        self._widths = Widths(list(map(self._apart, configs, every)), growth, width, may_widen)
+        self._tokens = TokenIds(every)
         self.uses_a_recipe = any(recipe.model_fields_set for recipe in recipes)
 
     def values(self) -> Fields:
@@ -45,8 +48,9 @@ class Shrinker:
         parts = {name: value for name, value in fields.items() if isinstance(value, PretrainedConfig)}
         for_parts = {name: given.pop(name) for name in parts.keys() & given.keys() if "model_type" not in given[name]}
 
-        changes = self._widths.changes(fields) | self._bites(fields)
-        changes |= _limits(fields, changes) if self._is_faithful else {}
+        apart = self._apart(source, fields)
+        changes = self._widths.changes(apart) | apart.rates() | self._bites(fields)
+        changes |= _limits(fields) if self._is_faithful else {}
         changes |= {name: value for name, value in rules()["constants"].items() if fields.get(name)}
         changes = {name: value for name, value in changes.items() if not matches(name, kept)} | given
         changes |= {name: each for name, each in layer_changes(fields, changes).items() if not matches(name, kept)}
@@ -64,6 +68,11 @@ class Shrinker:
             copy.deepcopy({name: each for name, each in own.items() if name not in changes}) | changes, given
         )
 
+    def _apart(self, config: Any, fields: Fields) -> Apart:
+        """A checkpoint may state a head size that its config's class does not declare."""
+        stated = {"head_dim": size} if self._is_faithful and (size := vars(config).get("head_dim")) else {}
+        return Apart(stated | fields, (config.model_type, self._source.model_type), self._is_faithful)
+
     def _by_layer(self, source: Any, fields: Fields, changes: Fields) -> Fields:
         """Each layer overrides what the first layer of its type did."""
         overrides, before = compat.overrides_by_layer(source), fields.get("layer_types")
@@ -72,12 +81,16 @@ class Shrinker:
         every = {}
         for layer, kind in enumerate(changes.get("layer_types") or before):
             own = overrides.get(before.index(kind), {}) if kind in before else {}
-            small = fields | own | self._widths.changes(fields | own)
+            small = fields | own | self._widths.changes(self._apart(source, fields | own))
             # Heads that were wider stay so.
             wider = (
                 {"head_dim": 2 * small["head_dim"]} if own.get("head_dim", 0) > (fields.get("head_dim") or 0) else {}
             )
-            every[layer] = {name: small[name] for name in own} | wider
+            # So do fewer key-value heads.
+            name = "num_key_value_heads"
+            is_level = 1 < own.get(name, 0) < (fields.get(name) or 0) and small[name] == changes.get(name)
+            fewer = {name: small[name] // 2} if is_level else {}
+            every[layer] = {name: small[name] for name in own} | wider | fewer
         return {"per_layer_config": every}
 
     def _without_features(self, source: Any, fields: Fields, given: Fields) -> Fields:
@@ -113,7 +126,7 @@ class Shrinker:
         }
 
 
-def _limits(fields: Fields, sizes: Fields) -> Fields:
+def _limits(fields: Fields) -> Fields:
     limits = {
         name: min(fields[name], most)
         for name, most in rules()["limits"].items()
@@ -122,11 +135,7 @@ def _limits(fields: Fields, sizes: Fields) -> Fields:
     limits = {name: type(fields[name])(value) for name, value in limits.items()}
     if 0 < (fields.get("topk_group") or 0) < (fields.get("n_group") or 0):
         # One of the two groups is open to a token, and has more experts than the token takes.
-        limits |= {"topk_group": 1} | {
-            name: 2 * sizes[name]
-            for name in sizes
-            if name.endswith("_experts") and sizes[name] > 2 and "shared" not in name
-        }
+        limits["topk_group"] = 1
     return limits
 
 

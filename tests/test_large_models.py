@@ -73,7 +73,7 @@ def test_it_says_when_the_full_size_does_not_divide(shardparity, giant):
 def test_shrinking_keeps_the_configs_features_and_adds_none(giant):
     config = skeleton(shrunk(giant(tie_word_embeddings=True, mlp_bias=True))).config
     assert (config.tie_word_embeddings, config.mlp_bias, config.attention_bias) == (True, True, False)
-    assert (config.num_attention_heads, config.num_key_value_heads) == (4, 2)
+    assert (config.num_attention_heads, config.num_key_value_heads) == (12, 4)
     rope = config.rope_parameters
     assert (rope["rope_type"], rope["original_max_position_embeddings"]) == ("llama3", 8)
     for heads, kept in ((128, 4), (1, 1)):
@@ -184,7 +184,7 @@ def test_wrong_calls_are_refused(shardparity, giant, words, message):
             transformers.FalconConfig(
                 num_attention_heads=232, hidden_size=14848, num_kv_heads=8, new_decoder_architecture=True
             ),
-            {"num_kv_heads": 2},
+            {"num_kv_heads": 4},
         ),
     ],
     ids=lambda each: getattr(each, "model_type", ""),

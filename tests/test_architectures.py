@@ -69,13 +69,6 @@ def test_each_modality_reaches_the_loss(model_type, argument):
     assert not batch.notes
 
 
-def test_a_modality_that_is_left_out_is_noted():
-    spec = leading("molmo2")
-    batch = make_batch(build(spec).model, spec)
-    assert "pixel_values" not in batch.inputs
-    assert "it ran without image inputs" in batch.notes[0]
-
-
 def test_patches_go_with_their_rows():
     spec = leading("qwen2_vl")
     model = build(spec).model

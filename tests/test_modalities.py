@@ -154,7 +154,7 @@ def blind_llava():
 def test_a_modality_with_no_effect_counts_as_not_fed():
     batch = make_batch(blind_llava(), leading("llava"))
     assert "pixel_values" not in batch.inputs
-    (note,) = batch.notes
+    (note,) = batch.lacks
     assert note.startswith("it ran without image inputs")
     assert "does not depend on the image inputs" in note
 

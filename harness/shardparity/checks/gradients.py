@@ -1,5 +1,6 @@
 """The loss and every weight's raw gradient, on every rank, are the unsplit model's."""
 
+import contextlib
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from shardparity.catalog.copying import copy_of
+from shardparity.catalog.steadying import batch_norms
 from shardparity.checks.learner import Learner
 from shardparity.checks.preparation import freeze, prepare
 from shardparity.checks.subject import Subject
@@ -22,6 +24,9 @@ _PASSES = 2
 def observe(subject: Subject) -> Observation:
     model, seen, eager = prepare(subject), Observation(), subject.eager_copy()
     second = eager or (None if subject.skips("frozen") else copy_of(model))
+    if subject.replicas > 1 and batch_norms(model):
+        # In eval mode, each replica would use batch statistics of its own.
+        subject.calls = [call for call in subject.calls if "eval-mode" not in call.kinds]
     _with_every_weight(subject, _learner(subject, model), seen)
     if second is not None:
         _with_some_frozen(subject, second, seen, is_eager=eager is not None)
@@ -77,7 +82,8 @@ def _under(call: Call, attention: str) -> Call:
 def _one_pass(subject: Subject, learner: Learner, seen: Observation, used: set[str], call: Call) -> None:
     """`used` are the weights that must get a gradient."""
     learner.clear_gradients()
-    losses = learner.backward(subject.dealt([call.batch]))
+    with learner.in_eval_mode() if "eval-mode" in call.kinds else contextlib.nullcontext():
+        losses = learner.backward(subject.dealt([call.batch]))
     gradients = learner.gradients()
     if subject.is_reference:
         # DDP refuses such a call, unless it is told to expect one.

@@ -1,7 +1,7 @@
 """A model that a check has split in order to train it, and what can be read from it."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Learner:
         self.twin = subject.split(model, plan)
         self._places = self._original.locate(self.twin, subject.shards(self.twin, plan))
         self.weights = Weights(self.twin, self._places, subject.is_distributed(plan))
+        self._label_names = subject.batch.labels.keys() or {"labels"}
         self.dtypes_computed: set[torch.dtype] = set()
         self.gradients_kept = 0
         self.restart(subject.settings.training)
@@ -52,9 +53,10 @@ class Learner:
     def _objective(self, output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
         """A twin that drops the model's loss is not trained on something else in its place."""
         has_loss, subject = isinstance(output, Mapping) and output.get("loss") is not None, self._subject
+        key = f"has a loss for {sorted(inputs.keys() & self._label_names)}"
         if subject.is_reference:
-            subject.script.setdefault("has a loss", has_loss)
-        elif subject.script["has a loss"] and not has_loss and output is not None:
+            subject.script.setdefault(key, has_loss)
+        elif subject.script.get(key) and not has_loss and output is not None:
             raise MissingError("loss", "is missing; the unsplit model returns one", dist.get_rank())
         return objective(output, inputs)
 
@@ -62,6 +64,16 @@ class Learner:
         with self._subject.running(training=True):
             losses: Losses = self.trainer.backward(microbatches)
         return losses
+
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        """Gradients are taken so for attribution, or to keep batch statistics. A trainer would set the mode back."""
+        vars(self.twin.eval())["train"] = lambda mode=True: self.twin
+        try:
+            yield
+        finally:
+            del vars(self.twin)["train"]
+            self.twin.train()
 
     def step(self, number: int) -> tuple[Losses, Update]:
         subject, training = self._subject, self._subject.settings.training

@@ -14,7 +14,7 @@ KINDS = (
     *("no-mask", "full-mask", "left-padding", "right-padding", "bool-mask", "4d-mask", "packed"),
     *("defaults", "text-only", "positional", "far-positions", "unlabelled", "unused-experts"),
     *("cache", "cached-chunk", "static-cache", "generation-config"),
-    *("sdpa", "eager", "frozen", "grad-mode", "mode-switch", "repeat", "load"),
+    *("sdpa", "eager", "frozen", "grad-mode", "eval-mode", "mode-switch", "repeat", "load"),
 )
 """An optional argument of the model is a kind too, under its own name."""
 _SEPARATOR = " @ "

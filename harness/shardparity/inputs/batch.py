@@ -39,6 +39,8 @@ class Batch:
     notes: list[str] = field(default_factory=list)
     flat: frozenset[str] = frozenset()
     """The arguments that have several entries for each row, end to end, as an image's patches are."""
+    lacks: tuple[str, ...] = ()
+    """Says of each modality that the model has and was not fed, and of its labels, why not."""
 
     @property
     def labelled(self) -> Arguments:

@@ -22,6 +22,7 @@ CACHE = Variation("cache", "a cache")
 POSITIONAL = Variation("positional", "a positional argument")
 GRAD_MODE = Variation("grad-mode", "gradients enabled")
 REPEAT = Variation("repeat", "an earlier shape again", lambda batch: batch.rolled(1))
+EVAL_MODE = Variation("eval-mode", "eval mode")
 LOAD = Variation("load", "after load_state_dict")
 EAGER = Variation("eager", "eager")
 FROZEN = Variation("frozen", "a layer frozen")
@@ -97,10 +98,11 @@ def _gradients(vary: Variations, model: nn.Module) -> list[list[Variation]]:
     context = vary.argument("encoder_hidden_states")
     few_tokens = [[vary.rows(1), vary.length(2), UNUSED_EXPERTS]] if routers(model) else []
     return [
-        [vary.rows(3), vary.length(16), vary.packed],
+        [vary.rows(3), vary.length(16), vary.packed, vary.argument("shift_labels")],
         *few_tokens,
         [vary.rows(1), vary.longest(trains=True), vary.no_mask, vary.defaults],
-        [vary.rows(32), vary.length(6), vary.padded("right"), vary.unlabelled, vary.argument("num_items_in_batch")],
+        [vary.rows(64), vary.length(4), vary.padded("right"), vary.unlabelled, vary.argument("num_items_in_batch")],
+        [vary.rows(4), vary.length(1), vary.full_mask, NO_LABELS, EVAL_MODE],
         [vary.rows(2), vary.length(8), vary.far_positions, context, vary.embeds, FROZEN],
     ]
 
@@ -126,7 +128,7 @@ class _Builder:
         if call is None or any(each.kind in _PURPOSES and each not in applied for each in row):
             return None
         # What says how the call is made, and not with what, goes with each of the simpler ones.
-        manner = [each for each in applied if each in (NO_LABELS, EAGER, FROZEN, LOAD)]
+        manner = [each for each in applied if each in (NO_LABELS, EAGER, FROZEN, LOAD, EVAL_MODE)]
         parts = [each for each in applied if each not in manner]
         rows = ([each] if "row" in each.kind else [self._vary.rows(2), each] for each in parts)
         alone = (self._call([*each, *manner])[0] for each in rows)

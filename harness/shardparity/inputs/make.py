@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from shardparity.catalog.blame import is_the_models
 from shardparity.catalog.classes import task_of
 from shardparity.catalog.copying import copy_of
 from shardparity.core.errors import UnavailableError, UsageError, one_line, some_of
@@ -32,7 +33,7 @@ class _Way:
     forms: dict[str, Form]
     placeholders: dict[str, int] = field(default_factory=dict)
     has_labels: bool = True
-    notes: list[str] = field(default_factory=list)
+    lacks: list[str] = field(default_factory=list)
 
 
 _ways: WeakKeyDictionary[nn.Module, _Way] = WeakKeyDictionary()
@@ -87,7 +88,7 @@ def _find_way(request: Request, real: Processors | None, needs_effect: bool = Tr
             failures.append((len(calls), error))
             continue
         for modality in (name for name, forms in _MODALITIES.items() if forms(request) and name not in way.forms):
-            way.notes.append(
+            way.lacks.append(
                 f"it ran without {modality} inputs, since it took none of those that were made ({_farthest(failures)})"
             )
         if way.has_labels:
@@ -95,9 +96,10 @@ def _find_way(request: Request, real: Processors | None, needs_effect: bool = Tr
         found = found or way
     if found:
         return found
-    raise UnavailableError(f"the unsplit model raised {_farthest(failures)}") from max(
-        failures, key=lambda each: each[0]
-    )[1]
+    error = max(failures, key=lambda each: each[0])[1]
+    if not is_the_models(error):
+        raise error
+    raise UnavailableError(f"the unsplit model raised {_farthest(failures)}") from error
 
 
 def _farthest(failures: list[tuple[int, Exception]]) -> str:
@@ -135,7 +137,7 @@ def _try(
         way.has_labels = False
         arguments = _assemble(request, real, way).inputs
         output = _call(request, arguments)
-        way.notes.append(f"it ran without labels, since it did not take those that were made ({one_line(error, 120)})")
+        way.lacks.append(f"it ran without labels, since it did not take those that were made ({one_line(error, 120)})")
     return arguments, output
 
 
@@ -197,8 +199,9 @@ def _assemble(request: Request, real: Processors | None, way: _Way) -> Batch:
     return (StripBatch if has_strip(inputs) else Batch)(
         inputs,
         {name: each for name, each in labels.items() if name not in inputs},
-        [*way.notes, *(real.notes if real else [])],
+        real.notes if real else [],
         flat,
+        tuple(way.lacks),
     )
 
 

@@ -52,7 +52,7 @@ def _call(model: nn.Module, spec: ModelSpec) -> list[str]:
     ]
     if not floats or any(leaf.isnan().any() for leaf in floats):
         raise UnavailableError("the unsplit model's output holds " + ("NaN" if floats else "no floats to compare"))
-    return batch.notes
+    return [*batch.lacks, *batch.notes]
 
 
 def _declined(model: nn.Module, axis: str) -> str | None:

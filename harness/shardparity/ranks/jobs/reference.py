@@ -65,6 +65,7 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
         *(doubt for _, doubt in weighed),
         doubt_replicas(plan, reference.gradients, [report.gradients for report in reports]) if plan.dp > 1 else None,
         doubt_slices(plan, reference.model, [report.reads for report in reports]),
+        *(f"{lack}; describe them in a recipe, or give inputs of your own" for lack in reference.batch.lacks),
     )
     judged = _judge(case, [report.observation for report in reports], next(filter(None, doubts), None))
     if done.against_cpu:

@@ -64,6 +64,9 @@ def layers_that_run_their_hooks(model: nn.Module) -> list[nn.Module]:
 
     stacks = (child for module in filter(calls_forward, model.modules()) for child in module.children())
     bypassed = {layer for stack in stacks for layer in stack.children()}
+    # A codec may be called once for each row, and replicas need not have as many.
+    codecs = (module for module in model.modules() if module is not model and hasattr(module, "encode"))
+    bypassed |= {layer for codec in codecs for layer in codec.modules()}
     layers = find_units(model).layer_modules
     return [layer for layer in layers if layer not in bypassed and not hasattr(layer, "backward_pass")]
 

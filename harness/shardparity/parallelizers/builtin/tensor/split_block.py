@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed import ReduceOp
 from torch.utils._pytree import tree_map_only
 
 from shardparity.compare.precision import reseed
@@ -21,6 +22,8 @@ from shardparity.parallelizers.builtin.tensor.shards import local_weights
 from shardparity.parallelizers.wrapping import Forward, around
 
 _ATTENTION_AXES = 4
+# A buffer that follows the range of an activation sees only this rank's part of it.
+_EXTREMES = {"min": ReduceOp.MIN, "max": ReduceOp.MAX}
 _DROPOUT_OF_WHOLES = "pos_dropout"
 _ADDED_TO_SCORES = re.compile("mask|bias|^rel_")
 
@@ -68,6 +71,9 @@ class SplitBlock:
                 output = self._with_whole_attentions(forward, *args, **kwargs)
             finally:
                 self._draws.end()
+        for name, buffer in block.module.named_buffers() if block.module.training else ():
+            if (extreme := _EXTREMES.get(name.rpartition("_")[2])) is not None:
+                buffer.copy_(ranks.reduce(buffer, extreme))
         return sum_parts(output, ranks) if self._policy.summed else output
 
     def _own_argument(self, name: str, value: Any) -> Any:

@@ -121,6 +121,11 @@ def test_buffers_are_as_a_plain_load_gives_them(tmp_path, name, dtype):
     assert {each.dtype for each in wide.buffers() if each.is_floating_point()} == {torch.float64}
 
 
+def test_statistics_are_narrowed_with_their_weights():
+    spec = find_class("GraniteSpeech5Encoder")
+    assert not make_batch(cast(build(spec).model, torch.bfloat16), spec).notes
+
+
 def test_a_subclass_with_its_own_constructor_keeps_its_rotary_frequencies():
     class Own(transformers.LlamaModel):
         def __init__(self, config, scale):

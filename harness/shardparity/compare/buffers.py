@@ -39,6 +39,9 @@ def _as_loaded(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     patterns = [*(getattr(empty, "_keep_in_fp32_modules_strict", None) or ())]
     patterns += (getattr(empty, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else ()
     wide = {name for name in empty.state_dict() if any(re.search(each.replace("*", ".*"), name) for each in patterns)}
+    # Weights are all narrowed, and a batch norm cannot have statistics that are wider than its weights.
+    owners = {name.rpartition(".")[0] for name, _ in empty.named_parameters() if name in wide}
+    wide = {name for name in wide if name.rpartition(".")[0] not in owners}
     buffers = empty.named_buffers(remove_duplicate=False)
     return {name: torch.float32 if name in wide else buffer.dtype for name, buffer in buffers}
 

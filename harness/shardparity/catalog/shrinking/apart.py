@@ -61,9 +61,10 @@ class Apart:
         size = None
         if self.is_grouped and (self.has_own_head_size or width == rule["wide"]):
             changes |= dict.fromkeys(sizes.keys() & rule["names"], rule["grouped"] * growth)
-            changes |= dict.fromkeys(sizes.keys() & rule["key_value_names"], rule["key_value"] * growth)
-            changes |= {name: rule["key_value"] * growth for name in rule["key_value_names"] if self._first([name])}
-            size = rule["grouped_size"] if self.has_own_head_size else width // rule["grouped"]
+            shared = (name for name in rule["key_value_names"] if name in sizes or self._first([name]))
+            changes |= dict.fromkeys(shared, rule["key_value"] * growth)
+            own = rule["grouped_size_of"].get(self.types[0], rule["grouped_size"])
+            size = own if self.has_own_head_size else width // rule["grouped"]
         elif self.has_own_head_size:
             count = next(sizes[name] for name in HEADS if name in sizes)
             size = next(each for each in rule["sizes"] if each * count != width * growth)

@@ -24,9 +24,11 @@ def loaded_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Place, torch.dty
 
 
 def _floating(model: nn.Module) -> dict[str, Place]:
+    """Without batch norms: every weight is narrowed, and their statistics cannot be wider than their weights."""
     return {
         f"{path}.{name}".lstrip("."): (module, name)
         for path, module in model.named_modules()
+        if not isinstance(module, nn.modules.batchnorm._BatchNorm)
         for name, buffer in module._buffers.items()
         if buffer is not None and buffer.is_floating_point()
     }
@@ -39,16 +41,14 @@ def _as_loaded(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     patterns = [*(getattr(empty, "_keep_in_fp32_modules_strict", None) or ())]
     patterns += (getattr(empty, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else ()
     wide = {name for name in empty.state_dict() if any(re.search(each.replace("*", ".*"), name) for each in patterns)}
-    # Weights are all narrowed, and a batch norm cannot have statistics that are wider than its weights.
-    owners = {name.rpartition(".")[0] for name, _ in empty.named_parameters() if name in wide}
-    wide = {name for name in wide if name.rpartition(".")[0] not in owners}
     buffers = empty.named_buffers(remove_duplicate=False)
     return {name: torch.float32 if name in wide else buffer.dtype for name, buffer in buffers}
 
 
 def _empty_like(model: Any, dtype: torch.dtype) -> nn.Module | None:
     """A user's subclass may take more than a config, and then the class that it extends stands in."""
-    for kind in type(model).__mro__:
+    kinds: tuple[Any, ...] = type(model).__mro__
+    for kind in kinds:
         if issubclass(kind, PreTrainedModel):
             with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.device("meta"):
                 empty: nn.Module = kind._from_config(

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -94,11 +95,12 @@ def on_ranks():
 def save_tiny(folder):
     """Saves a tiny model as a real checkpoint, with no tokenizer."""
 
-    def save(class_name, name="checkpoint"):
+    def save(class_name, name="checkpoint", **config):
         from shardparity.catalog.build import build
         from shardparity.catalog.classes import find_class
 
-        build(find_class(class_name)).model.save_pretrained(folder / name)
+        recipes = json.dumps({class_name: {"config": config}}) if config else ""
+        build(dataclasses.replace(find_class(class_name), recipes=recipes)).model.save_pretrained(folder / name)
         return folder / name
 
     return save

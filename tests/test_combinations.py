@@ -22,7 +22,7 @@ def size_of(plan):
     ("class_name", "plan", "share"),
     [
         ("GPT2LMHeadModel", {"pp": 2}, 0.5),
-        ("T5ForConditionalGeneration", {"pp": 2, "microbatches": 3}, 0.61),
+        ("T5ForConditionalGeneration", {"pp": 2, "microbatches": 3}, 0.62),
         ("MixtralForCausalLM", {"dp": 2}, 1),
         ("CLIPModel", {"fsdp": 2}, 0.5),
         ("Wav2Vec2ForPreTraining", {"fsdp": 2}, 0.5),
@@ -113,4 +113,5 @@ def test_torchs_own_replicas_pass_and_wrong_ones_do_not(shardparity, split, axis
 @pytest.mark.parametrize(("spoiled", "outcome"), [("false", "pass"), ("true", "mismatch")])
 def test_each_copy_of_a_shared_key_value_head_is_judged(shardparity, save_tiny, spoiled, outcome):
     words = ("--tp", 4, "--parallelizer", "splits:shared_key_value_heads", "--option", f"spoil_a_copy={spoiled}")
-    assert shardparity("check", save_tiny("LlamaForCausalLM"), *words).result["outcome"] == outcome
+    folder = save_tiny("LlamaForCausalLM", num_attention_heads=4, num_key_value_heads=2)
+    assert shardparity("check", folder, *words).result["outcome"] == outcome

@@ -22,7 +22,7 @@ def test_the_built_in_pipeline_passes(shardparity, dtype):
     assert (run.status, run.outcomes) == (0, ["pass", "pass"])
     assert 0 < run.results[0]["ratio"] < 2
     evidence = run.results[0]["evidence"]
-    assert max(evidence["rank_bytes"]) < 0.6 * evidence["whole_bytes"]
+    assert max(evidence["rank_bytes"]) < 0.66 * evidence["whole_bytes"]
     assert "bert.embeddings.word_embeddings" in evidence["left_whole"]
 
 

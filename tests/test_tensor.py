@@ -81,7 +81,8 @@ def test_tiny_configs_grow_to_fit_the_plan(shardparity, model, degree):
 
 
 def test_fewer_key_value_heads_than_ranks(shardparity, save_tiny):
-    assert shardparity("check", save_tiny("LlamaForCausalLM"), "--tp", 4).outcomes == ["pass", "pass"]
+    folder = save_tiny("LlamaForCausalLM", num_attention_heads=4, num_key_value_heads=2)
+    assert shardparity("check", folder, "--tp", 4).outcomes == ["pass", "pass"]
 
 
 def test_a_checkpoint_that_the_plan_cannot_divide_is_unsupported(shardparity, save_tiny):

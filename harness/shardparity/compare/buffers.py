@@ -24,9 +24,11 @@ def loaded_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Place, torch.dty
 
 
 def _floating(model: nn.Module) -> dict[str, Place]:
+    """Without batch norms: every weight is narrowed, and their statistics cannot be wider than their weights."""
     return {
         f"{path}.{name}".lstrip("."): (module, name)
         for path, module in model.named_modules()
+        if not isinstance(module, nn.modules.batchnorm._BatchNorm)
         for name, buffer in module._buffers.items()
         if buffer is not None and buffer.is_floating_point()
     }
@@ -45,7 +47,8 @@ def _as_loaded(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
 
 def _empty_like(model: Any, dtype: torch.dtype) -> nn.Module | None:
     """A user's subclass may take more than a config, and then the class that it extends stands in."""
-    for kind in type(model).__mro__:
+    kinds: tuple[Any, ...] = type(model).__mro__
+    for kind in kinds:
         if issubclass(kind, PreTrainedModel):
             with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.device("meta"):
                 empty: nn.Module = kind._from_config(

@@ -94,7 +94,7 @@ def answer(model_type, inputs):
 @pytest.mark.parametrize("model_type", cases(FED))
 def test_each_rows_output_depends_on_what_it_is_fed(model_type):
     batch = batch_of(model_type)
-    assert not batch.notes
+    assert not batch.lacks
     before, others = answer(model_type, batch.inputs), batch_of(model_type, seed=1).inputs
     for name in FED[model_type]:
         after = answer(model_type, batch.inputs | {name: others[name]})
@@ -104,7 +104,7 @@ def test_each_rows_output_depends_on_what_it_is_fed(model_type):
 @pytest.mark.parametrize("model_type", cases(LABELLED))
 def test_labels_give_a_loss(model_type):
     batch = batch_of(model_type)
-    assert not batch.notes
+    assert not batch.lacks
     assert 0 < tiny(model_type)(**batch.labelled).loss < 1000
 
 
@@ -125,7 +125,7 @@ def test_any_number_of_rows_and_any_batch_of_a_stream(model_type):
     model = build(leading(model_type)).model
     for number, rows in enumerate((1, 2, 5, 64, 3)):
         batch = make_batch(model, leading(model_type), rows=rows, number=number)
-        assert (batch.rows, batch.notes) == (rows, [])
+        assert (batch.rows, batch.lacks) == (rows, [])
         with torch.no_grad():
             loss = model(**batch.labelled).get("loss")
         assert loss is None or loss.isfinite()

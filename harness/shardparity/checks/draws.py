@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -38,11 +39,12 @@ class Mask:
 
 class _Draws(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             # A DTensor's operation comes back as those on its local tensors.
             return NotImplemented
         result = func(*args, **kwargs or {})
-        return self._drawn(func, args, kwargs or {}, result) if _is_random(func) else result
+        is_real = _is_random(func) and not isinstance(_noise_of(result), FakeTensor)
+        return self._drawn(func, args, kwargs or {}, result) if is_real else result
 
     def _drawn(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         raise NotImplementedError
@@ -103,7 +105,7 @@ class Watching(_Draws):
         self._noise: Any = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_random(func) or not self._noise or any(kind is not torch.Tensor for kind in types):
+        if _is_random(func) or not self._noise or types:
             return super().__torch_dispatch__(func, types, args, kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if _is_plain(each)]
         noise = [each for each in tensors if each.untyped_storage() in self._noise]
@@ -159,4 +161,4 @@ def _is_in_backward() -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided

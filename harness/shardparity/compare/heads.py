@@ -11,7 +11,7 @@ from shardparity.core.calls import names_of, unkeyed
 from shardparity.core.plan import Plan
 
 _HEAD_AXIS = 1
-_BY_HEAD = re.compile(r"attentions|cache|past_")
+_BY_HEAD = re.compile(r"attentions|cache|past_|\.layers\[\d+\]\.(keys|values)")
 # Rows, heads, tokens, and one or two more. Integers by head, such as hash buckets, may lack the last.
 _LEAST_AXES = 4
 

@@ -65,10 +65,13 @@ def judge(
 
 
 def _kinds_to_blame(calls: dict[str, tuple[str, ...]], failed: list[Finding]) -> list[str]:
-    """Those that all the wrong calls share, or else the first one's. None if a call that is always made is wrong."""
-    kinds = [calls.get(finding.call, ()) for finding in failed]
-    shared = [kind for kind in kinds[0] if all(kind in each for each in kinds)]
-    return shared or (list(kinds[0]) if all(kinds) else [])
+    """Of the first wrong call's kinds, those that best explain the rest. None if a usual call is wrong."""
+    wrong = [calls.get(call, ()) for call in dict.fromkeys(finding.call for finding in failed)]
+    if not all(wrong):
+        return []
+    right = calls.keys() - {finding.call for finding in failed}
+    suspects = [kind for kind in wrong[0] if not any(kind in calls[call] for call in right)] or list(wrong[0])
+    return [kind for kind in suspects if all(kind in each for each in wrong)] or suspects
 
 
 def _blind_in_every_call(baseline: Baseline, blind: list[str]) -> list[str]:

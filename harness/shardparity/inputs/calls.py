@@ -55,6 +55,11 @@ def calls_for(
     """In training, replicas are dealt a call's rows. Otherwise each of them makes the whole call."""
     if check not in _TABLES:
         return Calls()
+    # A user's own inputs come with their labels among them.
+    labels = {name: value for name, value in batch.inputs.items() if name == "labels"}
+    batch = replace(
+        batch, inputs={k: v for k, v in batch.inputs.items() if k not in labels}, labels=labels | batch.labels
+    )
     vary = Variations(model, spec, batch, replicas if check == "gradients" else 1)
     builder = _Builder(vary, batch, compat.attention_implementation(model), skipped)
     every = (builder.build(row) for row in _TABLES[check](vary, model))

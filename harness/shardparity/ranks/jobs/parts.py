@@ -17,17 +17,22 @@ class PartKeeper(Onlooker):
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank
         self._file, self._count, self._numbers = Path(folder, str(rank)), 0, itertools.count()
+        self._kinds_taken: set[str] = set()
+        self._elsewhere: set[str] = set()
 
     def before_call(self, call: Call | None) -> None:
         words, kinds = (call.words, call.kinds) if call else ("", ())
-        mark_call(self._folder, self._rank, next(self._numbers), words, kinds)
+        new = [kind for kind in kinds if kind not in self._kinds_taken]
+        mark_call(self._folder, self._rank, next(self._numbers), words, new or kinds)
 
     def after_part(self, seen: Observation) -> None:
         new = dict(itertools.islice(seen.values.items(), self._count, None))
         self._count = len(seen.values)
+        self._kinds_taken.update(*seen.calls.values())
         # A full disk costs only this fallback.
         with contextlib.suppress(OSError), self._file.open("ab") as file:
-            file.write(dumps(dataclasses.replace(seen, values=new)))
+            file.write(dumps(dataclasses.replace(seen, values=new, elsewhere=seen.elsewhere - self._elsewhere)))
+        self._elsewhere = set(seen.elsewhere)
 
 
 def kept_parts(folder: Path, references: list[Observation]) -> list[Observation]:
@@ -39,6 +44,7 @@ def kept_parts(folder: Path, references: list[Observation]) -> list[Observation]
     for reference, parts in zip(references, ranks, strict=True) if count else ():
         seen = parts[count - 1]
         seen.values = {name: value for part in parts[:count] for name, value in part.values.items()}
+        seen.elsewhere.update(*(part.elsewhere for part in parts[:count]))
         seen.elsewhere |= set(itertools.islice(reference.values, reference.parts[count - 1], None))
         kept.append(seen)
     return kept

@@ -30,7 +30,7 @@ QUICK_PLANS = (DEFAULT_PLAN, Plan(tp=2), Plan(fsdp=2))
 QUICK_CLASSES_A_FAMILY = 2
 QUICK_CHECKS_A_CLASS = 1
 # It takes no turn, so that the other checks keep their classes, and histories their cases.
-QUICK_CLASSES_A_DROPOUT = 13
+QUICK_CLASSES_A_DROPOUT = 25
 
 Ask = Callable[..., Any]
 """Runs `module:function` where torch is loaded."""

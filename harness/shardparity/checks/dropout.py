@@ -24,7 +24,7 @@ from shardparity.parallelizers.training.results import Losses
 from shardparity.parallelizers.training.weights import local
 
 # By how much of itself the loss is to move, in the steps along its gradient.
-_STEPS = (4e-3, 1e-3)
+_STEPS = (1e-3, 4e-3)
 _LEAST_TOLERANCE = 2e-3
 _UNSPLIT = "the unsplit model's masks"
 
@@ -98,7 +98,8 @@ def _draws_unseen(subject: Subject, learner: Learner, kept: Losses) -> bool:
 
 def _drawing(subject: Subject, learner: Learner, seen: Observation, call: Call) -> None:
     before, mode = Watching(), Watching()
-    _pass(subject, learner, before, seed=1)
+    if not subject.is_reference:
+        _pass(subject, learner, before, seed=1)
     losses = _pass(subject, learner, mode, seed=2)
     own = mode.seen
     if subject.is_reference:
@@ -147,15 +148,18 @@ def _slope_fault(subject: Subject, learner: Learner, drawn: Pass, loss: float) -
         move(distance)
         return _pass(subject, learner, Repeating(drawn.draws), seed=2).mean
 
-    distances = [step * abs(loss) / square for step in _STEPS]
-    ratios = [(loss_at(each) - loss_at(-each)) / (2 * each * square) for each in distances]
+    ratios: list[float] = []
+    for distance in (step * abs(loss) / square for step in _STEPS):
+        ratios.append((loss_at(distance) - loss_at(-distance)) / (2 * distance * square))
+        if not subject.on_any_rank(abs(ratios[-1] - 1) > _LEAST_TOLERANCE / 10):
+            break
     move(0)
     gap = min(abs(ratio - 1) for ratio in ratios)
     # A bend or a jump in the loss shows as a difference between the steps, or in the unsplit model too.
     unsplit_gap = subject.script.setdefault("the gap in its slope", gap)
     if gap <= max(_LEAST_TOLERANCE, 10 * unsplit_gap, 3 * (max(ratios) - min(ratios))):
         return None
-    return f"a step along the gradient moves the loss {ratios[-1]:.4f} times as far as the gradient says"
+    return f"a step along the gradient moves the loss {ratios[0]:.4f} times as far as the gradient says"
 
 
 def _evaluating(subject: Subject, learner: Learner, seen: Observation, call: Call) -> None:

@@ -26,6 +26,8 @@ from shardparity.inputs.derived import prompts
 from shardparity.parallelizers.training.merged import pretrained_within
 
 _STEPS = 5
+# For the further calls: the prompt, a step on its cache, and a step on a cache that has grown.
+_FEWER_STEPS = 3
 _WIDEST_GAP = 4
 _SEARCHES: dict[str, dict[str, Any]] = {
     "greedy": {"use_cache": True},
@@ -42,7 +44,7 @@ def observe(subject: Subject) -> Observation:
     seen, tokens = Observation(), _special_tokens(model)
     if not subject.skips("generation-config"):
         # Set before the split, as a checkpoint's is. Each differs from the default, so that losing them shows.
-        model.generation_config.update(**tokens, max_new_tokens=_STEPS - 1, repetition_penalty=1.3)
+        model.generation_config.update(**tokens, max_new_tokens=_FEWER_STEPS, repetition_penalty=1.3)
     eager = subject.eager_copy()
     own = _Generator(subject, model, tokens, seen)
     for name, options in _SEARCHES.items():
@@ -120,7 +122,7 @@ class _Generator:
     def _run(self, call: Call, **options: Any) -> torch.Tensor:
         common = {"num_beams": 1, "do_sample": False, "forced_eos_token_id": None} | self._always
         if "generation-config" not in call.kinds:
-            common |= self._tokens | {"max_new_tokens": _STEPS}
+            common |= self._tokens | {"max_new_tokens": _FEWER_STEPS if call.kinds else _STEPS}
         with self._subject.running(), torch.no_grad():
             return to_host(self._generate(**self._prompts(call), **common | options))
 

@@ -95,4 +95,6 @@ def _one_pass(subject: Subject, learner: Learner, seen: Observation, used: set[s
     # Expectations know these two calls' gradients by that name.
     kind = "accumulated gradient" if {"packed", "unused-experts"} & set(call.kinds) else "gradient"
     learner.record(seen, kind, gradients, is_later=False, call=call.words)
+    if subject.is_reference and call.batch.rows < subject.replicas:
+        losses = Losses(losses.mean, losses.microbatches * subject.replicas)
     learner.record_losses(seen, "loss", [losses], call=call.words)

@@ -39,12 +39,12 @@ class PlainTrainer:
 
     def backward(self, microbatches: Sequence[Microbatch]) -> Losses:
         """Each replica keeps batch statistics of its own. Those that stay here are the first one's."""
-        losses, first = list[float](), list[torch.Tensor]()
+        losses, first, own = list[float](), list[torch.Tensor](), max(1, len(microbatches) // self._replicas)
         for microbatch, share in zip(microbatches, self._shares(microbatches), strict=True):
             loss = self._loss_of(microbatch)
             self._scaler.scale(loss * share).backward()
             losses.append(loss.item())
-            if len(losses) * self._replicas == len(microbatches):
+            if len(losses) == own:
                 first = [buffer.clone() for buffer in self._statistics]
         for buffer, value in zip(self._statistics, first, strict=True):
             buffer.copy_(value)

@@ -168,9 +168,10 @@ class Subject:
         return self.dealt([self.stream[number % len(self.stream)] for number in range(first, first + count)])
 
     def dealt(self, batches: list[Batch]) -> list[Arguments]:
-        """The reference trains on the rows of every replica, one replica after another."""
-        replicas = range(self.replicas) if self.is_reference else [self.replica]
-        dealt = (batch.dealt(replica, self.replicas) for replica in replicas for batch in batches)
+        """The reference trains on the rows of every replica, one replica after another. A lone row is everyone's."""
+        count = self.replicas if batches[0].rows >= self.replicas else 1
+        replicas = range(count) if self.is_reference else [self.replica % count]
+        dealt = (batch.dealt(replica, count) for replica in replicas for batch in batches)
         every = [batch.to(self.device, self.dtype).labelled for batch in dealt]
         if (stages := self.settings.training.stage_inputs) is None:
             return every

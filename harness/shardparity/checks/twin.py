@@ -117,6 +117,8 @@ class Twin(Subject):
         return [each for other, each in from_every_rank((place, value)) if other == place]
 
     def across_replicas(self, values: list[float]) -> list[float]:
+        if self.replicas == 1:
+            return values
         plan = self.context.plan
         by_replica = {replica_of(plan, rank): each for rank, each in enumerate(from_every_rank(values))}
         return [value for _, each in sorted((by_replica | {self.replica: values}).items()) for value in each]

@@ -57,11 +57,15 @@ class _KeepWide(TorchFunctionMode):
     """Model code asks for float32 to gain precision, which in a float64 run would lose it."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            return torch.float64 if value is torch.float32 else value
-
         func = torch.Tensor.double if func is torch.Tensor.float else func
-        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+        # Nearly every operation has nothing to widen, and this runs for each.
+        if not kwargs and torch.dtype not in map(type, args):
+            return func(*args)
+        return func(*map(_widened, args), **{name: _widened(value) for name, value in (kwargs or {}).items()})
+
+
+def _widened(value: Any) -> Any:
+    return torch.float64 if value is torch.float32 else value
 
 
 class _SameDraws(TorchFunctionMode):

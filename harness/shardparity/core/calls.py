@@ -57,16 +57,16 @@ def how_to_skip(kinds: Collection[str]) -> str:
 
 
 def mark_call(folder: Path, rank: int, number: int, words: str, kinds: Collection[str]) -> None:
-    """In a file, since a rank that crashes or hangs cannot say which call it was in."""
-    with contextlib.suppress(OSError):
-        Path(folder, f"call-{rank}").write_text(json.dumps([number, words, list(kinds)]))
+    """In a file, since a rank that crashes or hangs cannot say which call it was in. To append is quickest."""
+    with contextlib.suppress(OSError), Path(folder, f"calls-{rank}").open("a") as file:
+        print(json.dumps([number, words, list(kinds)]), file=file)
 
 
 def marked_call(folder: Path) -> str:
     """What to add to a failure's message. A rank that failed is behind those that went on."""
     marks = []
-    for path in folder.glob("call-*"):
-        with contextlib.suppress(OSError, ValueError):
-            marks.append(json.loads(path.read_text()))
+    for path in folder.glob("calls-*"):
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            marks.append(json.loads(path.read_text().splitlines()[-1]))
     _, words, kinds = min(marks, default=(0, "", []))
     return f" [call: {words}]{how_to_skip(kinds)}" if words else ""

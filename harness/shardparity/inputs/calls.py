@@ -52,7 +52,7 @@ class Calls:
 def calls_for(
     check: str, model: nn.Module, spec: ModelSpec, batch: Batch, replicas: int, skipped: Collection[str]
 ) -> Calls:
-    """In training, replicas are dealt a call's rows. Otherwise each of them makes the whole call."""
+    """In training, replicas are dealt the rows of a call that has enough. Any other call, each makes whole."""
     if check not in _TABLES:
         return Calls()
     # A user's own inputs come with their labels among them.
@@ -105,7 +105,7 @@ def _gradients(vary: Variations, model: nn.Module) -> list[list[Variation]]:
     return [
         [vary.rows(3), vary.length(16), vary.packed, vary.argument("shift_labels")],
         *few_tokens,
-        [vary.rows(1), vary.longest(trains=True), vary.no_mask, vary.defaults],
+        [vary.rows(1, are_dealt=False), vary.longest(trains=True), vary.no_mask, vary.defaults],
         [vary.rows(64), vary.length(4), vary.padded("right"), vary.unlabelled, vary.argument("num_items_in_batch")],
         [vary.rows(4), vary.length(1), vary.full_mask, NO_LABELS, EVAL_MODE],
         [vary.rows(2), vary.length(8), vary.far_positions, context, vary.embeds, FROZEN],

@@ -51,17 +51,18 @@ class Variations:
         has_config = isinstance(getattr(model, "config", None), PretrainedConfig)
         self._request = Request(model, spec.task, recipes=spec.recipes) if has_config else None
 
-    def rows(self, count: int) -> Variation:
+    def rows(self, count: int, are_dealt: bool = True) -> Variation:
+        """Rows that are not dealt go to every replica."""
         count = min(count, self._limits.rows)
         kind = "one-row" if count == 1 else "few-rows" if count < 10 else "many-rows"
         words = "one row" if count == 1 else f"{count} rows"
-        return Variation(kind, words, lambda batch: batch.rows_at(range(count * self._replicas)))
+        return Variation(kind, words, lambda batch: batch.rows_at(range(count * (self._replicas if are_dealt else 1))))
 
     def length(self, count: int) -> Variation:
         """Of a text. Sound and pictures grow and shrink in proportion."""
         kind = "one-token" if count == 1 else "short" if count < 100 else "long"
         source = min(count, self._limits.tokens, self._position_limit or count)
-        target = source if kind != "short" else source // 2 + 2
+        target = source if count == 1 or "input_ids" not in self._batch.inputs else source // 2 + 2
         factor = min(max(count / reshaping.USUAL_LENGTH, 0.6), self._limits.scale)
 
         def apply(batch: Batch) -> Batch | None:
@@ -76,7 +77,9 @@ class Variations:
     def longest(self, trains: bool) -> Variation:
         """Attention that is not fused takes time and memory with the square of the length."""
         is_fused = compat.attention_implementation(self._model) == "sdpa"
-        return self.length(LONG // 2 if trains and not is_fused else VERY_LONG if is_fused and not trains else LONG)
+        length = (LONG if is_fused else LONG // 3) if trains else VERY_LONG if is_fused else LONG
+        # Each choice is a row of its own.
+        return self.length(length // 3 if self._spec.task is Task.MULTIPLE_CHOICE else length)
 
     def padded(self, side: str) -> Variation:
         apply = partial(reshaping.padded, tokens=self._tokens, side=side)
@@ -127,7 +130,7 @@ class Variations:
 
         def apply(batch: Batch) -> Batch | None:
             kept = {"input_ids", *self._masks(batch), *([] if batch.labels else ["decoder_input_ids"])}
-            names = [name for name, value in batch.inputs.items() if name not in kept and not _is_float(value)]
+            names = [name for name, value in batch.inputs.items() if name not in kept and _is_index(value)]
             return _without(batch, [name for name in names if self._is_optional(name)])
 
         return Variation("defaults", "optional arguments left out", apply)
@@ -345,6 +348,10 @@ class Variations:
 def _without(batch: Batch, names: list[str]) -> Batch | None:
     inputs: Arguments = {name: value for name, value in batch.inputs.items() if name not in names}
     return replace(batch, inputs=inputs, flat=batch.flat.difference(names)) if names and inputs else None
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_floating_point()
 
 
 def _is_float(value: Any) -> bool:

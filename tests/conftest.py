@@ -57,13 +57,15 @@ def shardparity(folder, monkeypatch, capsys):
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
     monkeypatch.setattr(matrix, "DEFAULT_CHECKS", ("forward", "roundtrip"))
 
-    def run(*words, diagnosis=False):
-        """Unless `--checks` is given, only the two quickest checks are run."""
+    def run(*words, diagnosis=False, varied=False):
+        """Unless `--checks` is given, only the two quickest checks are run. Unless `varied`, only their usual calls."""
         out = folder / "run.json"
         out.unlink(missing_ok=True)
         words = [str(word) for word in words]
         own_out = ["--out", str(out)] if words[0] in ("check", "run") and "--out" not in words else []
         quickly = ["--no-diagnosis"] if words[0] in ("check", "run") and not diagnosis else []
+        if words[0] in ("check", "run") and not varied and "--skip-calls" not in words:
+            quickly += ["--skip-calls", "varied"]
         monkeypatch.setattr(sys, "argv", ["shardparity", *words, *own_out, *quickly])
         capsys.readouterr()
         with pytest.raises(SystemExit) as stopped:

@@ -13,7 +13,7 @@ from shardparity.checks.learner import Learner
 from shardparity.checks.preparation import freeze, prepare
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation
-from shardparity.core.calls import keyed
+from shardparity.core.calls import VARIED, keyed
 from shardparity.core.errors import UnavailableError, some_of
 from shardparity.inputs.calls import Call
 from shardparity.parallelizers.training.results import Losses
@@ -22,7 +22,8 @@ _PASSES = 2
 
 
 def observe(subject: Subject) -> Observation:
-    model, seen, eager = prepare(subject), Observation(), subject.eager_copy()
+    model, seen = prepare(subject), Observation()
+    eager = None if subject.skips(VARIED) else subject.eager_copy()
     second = eager or (None if subject.skips("frozen") else copy_of(model))
     if subject.replicas > 1 and batch_norms(model):
         # In eval mode, each replica would use batch statistics of its own.

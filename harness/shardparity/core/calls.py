@@ -7,7 +7,9 @@ from pathlib import Path
 
 from shardparity.core.errors import way_out
 
-EVERY_KIND = "all"
+VARIED = "varied"
+"""Stands for every kind that the usual calls do not have."""
+_USUAL = ("sdpa", "eager", "cache")
 KINDS = (
     *("one-row", "few-rows", "many-rows"),
     *("one-token", "short", "long"),
@@ -22,7 +24,7 @@ _SEPARATOR = " @ "
 
 def checked_kind(word: str) -> str:
     kind = word.lower().replace("_", "-")
-    if kind in (EVERY_KIND, *KINDS):
+    if kind in (VARIED, *KINDS):
         return kind
     if not word.isidentifier():
         raise ValueError(f"'{word}' is no kind of call, and no argument's name; {way_out(kind, KINDS)}")
@@ -30,8 +32,7 @@ def checked_kind(word: str) -> str:
 
 
 def is_skipped(kind: str, skipped: Collection[str]) -> bool:
-    """`all` leaves the model its own attention."""
-    return kind in skipped or (EVERY_KIND in skipped and kind != "sdpa")
+    return kind in skipped or (VARIED in skipped and kind not in _USUAL)
 
 
 def keyed(name: str, call: str) -> str:

@@ -11,7 +11,7 @@ from torch import nn
 
 from shardparity import compat
 from shardparity.catalog.steadying import routers
-from shardparity.core.calls import is_skipped
+from shardparity.core.calls import VARIED, is_skipped
 from shardparity.core.spec import ModelSpec
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.reshaping import lengths_of
@@ -53,7 +53,7 @@ def calls_for(
     check: str, model: nn.Module, spec: ModelSpec, batch: Batch, replicas: int, skipped: Collection[str]
 ) -> Calls:
     """In training, replicas are dealt the rows of a call that has enough. Any other call, each makes whole."""
-    if check not in _TABLES:
+    if check not in _TABLES or VARIED in skipped:
         return Calls()
     # A user's own inputs come with their labels among them.
     labels = {name: value for name, value in batch.inputs.items() if name == "labels"}

@@ -58,3 +58,26 @@ def all_zeros():
 
 def no_inputs():
     return mlp()[0]
+
+
+def _times_zero(_, __, features):
+    return features * 0
+
+
+def blind_to_images():
+    from shardparity.catalog.build import build
+    from shardparity.catalog.classes import find_class
+
+    model = build(find_class("LlavaForConditionalGeneration")).model
+    model.model.multi_modal_projector.register_forward_hook(_times_zero)
+    return model
+
+
+class _NeverCopied(nn.Sequential):
+    def __deepcopy__(self, memo):
+        raise KeyError("the harness copies its models")
+
+
+def never_copied():
+    model, inputs = mlp()
+    return _NeverCopied(*model), inputs

@@ -78,8 +78,10 @@ def steady_like(source: nn.Module, model: nn.Module) -> None:
     for path, original in source.named_modules():
         if (module := modules.get(path)) is not None:
             for name, value in vars(original).items():
-                is_setting = name in vars(module) and (name == "top_k" or _is_rate(original, name, value))
-                if is_setting or (value is _relu and type(module) is nn.ReLU):
+                if name in vars(module) and _is_rate(original, name, value):
+                    # Only ever lowered, or a dropout that the load had lost would be put back.
+                    vars(module)[name] = min(value, vars(module)[name] or 0.0)
+                elif (name == "top_k" and name in vars(module)) or (value is _relu and type(module) is nn.ReLU):
                     vars(module)[name] = value
 
 

@@ -15,6 +15,7 @@ from shardparity.core.calls import VARIED, is_skipped
 from shardparity.core.spec import ModelSpec
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.reshaping import lengths_of
+from shardparity.inputs.ties import has_a_near_tie, routes
 from shardparity.inputs.variations import Variation, Variations
 
 NO_LABELS = Variation("", "no labels", lambda batch: replace(batch, labels={}) if batch.labels else None)
@@ -30,6 +31,7 @@ FROZEN = Variation("frozen", "a layer frozen")
 UNUSED_EXPERTS = Variation("unused-experts", "some experts unused")
 STATIC_CACHE = Variation("static-cache", "a static cache")
 GENERATION_CONFIG = Variation("generation-config", "the model's generation config")
+_TRIES = 5
 # A call that is made for one of these is pointless without it.
 _PURPOSES = {"eager", "load", "repeat", "static-cache", "packed", "4d-mask", "text-only", "unused-experts"}
 
@@ -61,11 +63,21 @@ def calls_for(
         batch, inputs={k: v for k, v in batch.inputs.items() if k not in labels}, labels=labels | batch.labels
     )
     vary = Variations(model, spec, batch, replicas if check == "gradients" else 1)
-    builder = _Builder(vary, batch, compat.attention_implementation(model), skipped)
-    every = (builder.build(row) for row in _TABLES[check](vary, model))
+    builders = [_Builder(vary, batch.rolled(shift), model, skipped) for shift in range(_TRIES if routes(model) else 1)]
+    every = (_without_ties(row, builders, model) for row in _TABLES[check](vary, model))
     made = list({call.words: call for call in every if call}.values())
     unmade = vary.never_given([call.batch for call in made]) if check == "forward" and not skipped else []
     return Calls(made, dict.fromkeys(unmade, "no value is made for this argument"))
+
+
+def _without_ties(row: Sequence[Variation], builders: list["_Builder"], model: nn.Module) -> Call | None:
+    """Each builder begins with another row."""
+    for builder in builders:
+        call = builder.build(row)
+        is_large = call and {"long", "many-rows"} & set(call.kinds)
+        if builder is builders[-1] or not (call and is_large and has_a_near_tie(model, call.batch)):
+            break
+    return call
 
 
 def _forward(vary: Variations, _: nn.Module) -> list[list[Variation]]:
@@ -125,8 +137,9 @@ _TABLES = {"forward": _forward, "gradients": _gradients, "generate": _generate}
 
 
 class _Builder:
-    def __init__(self, vary: Variations, batch: Batch, attention: str | None, skipped: Collection[str]) -> None:
-        self._vary, self._batch, self._attention, self._skipped = vary, vary.unpadded(batch), attention, skipped
+    def __init__(self, vary: Variations, batch: Batch, model: nn.Module, skipped: Collection[str]) -> None:
+        self._vary, self._batch, self._skipped = vary, vary.unpadded(batch), skipped
+        self._attention = compat.attention_implementation(model)
 
     def build(self, row: Sequence[Variation]) -> Call | None:
         call, applied = self._call(row)

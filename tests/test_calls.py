@@ -1,0 +1,120 @@
+"""A pass holds for the calls that users really make, and a failure says which call it was."""
+
+import shlex
+
+import pytest
+
+LLAMA, BERT = "LlamaForCausalLM", "BertForMaskedLM"
+
+
+@pytest.fixture
+def verdict(shardparity):
+    def run(split, check, *words, model=LLAMA, axis="--tp"):
+        words = ("--parallelizer", f"sometimes_wrong:{split}", "--checks", check, *words)
+        return shardparity("check", model, axis, 2, *words, varied=True).result
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("model", "axis", "split", "check", "call"),
+    [
+        (LLAMA, "--tp", "sees_the_future", "forward", "no mask"),
+        (BERT, "--tp", "mask_made_from_the_pad_id", "forward", "no mask"),
+        (LLAMA, "--tp", "lone_row_not_summed", "forward", "one row"),
+        (LLAMA, "--tp", "positions_wrap --option at=4096", "forward", "positions up to"),
+        (LLAMA, "--tp", "embeddings_summed_again", "forward", "inputs_embeds"),
+        (LLAMA, "--tp", "one_position_for_a_chunk", "forward", "3 tokens on the cache"),
+        (LLAMA, "--fsdp", "count_not_passed_on", "forward", "num_items_in_batch"),
+        (LLAMA, "--fsdp", "frequencies_rounded --dtype bfloat16", "forward", "positions up to"),
+        (LLAMA, "--fsdp", "weight_kept_until_backward", "forward", "after load_state_dict"),
+        (LLAMA, "--tp", "last_chunk_of_the_loss_lost", "gradients", "1152 tokens"),
+        (LLAMA, "--tp", "generation_config_reset", "generate", "generation config"),
+    ],
+)
+def test_a_fault_in_one_kind_of_call_is_a_mismatch_that_names_it(verdict, model, axis, split, check, call):
+    name, *words = split.split()
+    result = verdict(name, check, *words, model=model, axis=axis)
+    assert result["outcome"] == "mismatch"
+    assert call in result["findings"][0]["call"]
+    assert f"[call: {result['findings'][0]['call']}]" in result["message"]
+    assert not any("@" in name for name in result["wrong"])
+
+
+@pytest.mark.parametrize(
+    ("model", "axis", "split", "check", "value"),
+    [
+        ("FuyuForCausalLM", "--fsdp", "patches_not_passed_on", "forward", "logits"),
+        ("Qwen3ForCausalLM", "--tp", "queries_cut_by_the_hidden_size", "forward", "logits"),
+        (LLAMA, "--tp", "labels_shifted_in_place", "forward", "overwritten arguments"),
+        (LLAMA, "--tp", "one_layer_learns_nothing", "gradients", "gradient of model.layers.2."),
+        ("RecurrentGemmaForCausalLM", "--fsdp", "attention_left_frozen", "gradients", "gradient of model.layers.2."),
+        ("ResNetModel", "--fsdp", "statistics_never_kept", "training", "trained buffer embedder."),
+        ("sometimes_wrong:adapted", "--tp", "adapter_split --option fault=scale", "forward", "output"),
+        ("sometimes_wrong:adapted", "--tp", "adapter_split --option fault=sum", "gradients", "gradient of down."),
+    ],
+)
+def test_the_usual_calls_hide_nothing_behind_a_coincidence(verdict, model, axis, split, check, value):
+    name, *words = split.split()
+    result = verdict(name, check, *words, "--skip-calls", "varied", model=model, axis=axis)
+    assert (result["outcome"], result["findings"][0]["value"][: len(value)]) == ("mismatch", value)
+
+
+def test_a_checkpoint_is_loaded_into_a_twin_that_has_run(verdict):
+    assert verdict("weight_kept_until_backward", "checkpoint", axis="--fsdp")["message"].startswith("resumed loss")
+
+
+@pytest.mark.parametrize(
+    ("model", "axis", "split", "check"),
+    [
+        (LLAMA, "--fsdp", "recomputing", "gradients"),
+        (LLAMA, "--fsdp", "frequencies_rounded --dtype bfloat16 --option is_wrong=false", "forward"),
+        ("Qwen3ForCausalLM", "--tp", "queries_cut_by_the_hidden_size --option is_wrong=false", "forward"),
+        (LLAMA, "--tp", "right", "generate"),
+        ("ResNetModel", "--fsdp", "whole_model_sharded", "training"),
+        ("sometimes_wrong:adapted", "--tp", "adapter_split", "gradients"),
+    ],
+)
+def test_the_right_twins_pass(verdict, model, axis, split, check):
+    name, *words = split.split()
+    assert verdict(name, check, *words, model=model, axis=axis)["outcome"] == "pass"
+
+
+def test_a_call_that_a_split_cannot_take_is_left_out_by_the_setting_that_its_message_names(verdict, shardparity):
+    failed = verdict("refuses_one_row", "forward", model=BERT)
+    assert (failed["outcome"], "[call: one row, " in failed["message"]) == ("error", True)
+    assert "--skip-calls one-row," in failed["message"]
+
+    passed = verdict("refuses_one_row", "forward", "--skip-calls", "one-row", model=BERT)
+    assert (passed["outcome"], passed["id"], passed["skip_calls"]) == ("pass", failed["id"], ["one-row"])
+    assert not any("one row" in call for call in passed["calls"])
+    assert any("no mask" in call for call in passed["calls"])
+    assert shardparity(*shlex.split(passed["command"])[1:]).result["calls"] == passed["calls"]
+
+
+def test_a_misspelt_kind_is_refused(shardparity):
+    finished = shardparity("check", BERT, "--skip-calls", "one-rows")
+    assert (finished.status, "did you mean 'one-row'?" in finished.err) == (2, True)
+
+
+def test_a_call_that_the_unsplit_model_cannot_make_is_counted(shardparity):
+    result = shardparity("check", "FunnelModel", "--checks", "forward", varied=True).result
+    assert result["outcome"] == "pass"
+    assert any("one token" in call for call in result["calls_left_out"])
+    assert not result["calls_left_out"].keys() & set(result["calls"])
+
+
+def test_an_expectation_holds_whichever_calls_show_its_value(verdict, folder):
+    entry = 'case = "*"\noutcome = "mismatch"\nvalues = ["logits"]\nreason = "known"'
+    (folder / "known.toml").write_text(f"[[expect]]\n{entry}\n")
+    assert verdict("embeddings_summed_again", "forward", "--expectations", "known.toml")["expectation"] == "known"
+
+
+def test_a_model_that_ran_without_its_images_did_not_pass(shardparity):
+    result = shardparity("check", "own_models:blind_to_images", "--checks", "forward").result
+    assert (result["outcome"], "without image inputs" in result["message"]) == ("inconclusive", True)
+
+
+def test_a_fault_of_the_harness_beside_the_reference_is_no_skip(shardparity):
+    result = shardparity("check", "own_models:never_copied", "--checks", "forward").result
+    assert (result["outcome"], result["expected"]) == ("error", False)

@@ -21,7 +21,7 @@ from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
 from shardparity.ranks.cluster import Cluster
 from shardparity.ranks.leases import first_device, leasing
-from shardparity.ranks.lookahead import Lookahead
+from shardparity.ranks.lookahead import RANKS_DONE, Lookahead
 from shardparity.ranks.pool import Pool, start_here
 from shardparity.ranks.postmortem import JobFailedError
 
@@ -143,17 +143,19 @@ class Runner:
             return Verdict(outcome=Outcome.UNSUPPORTED, message=reason)
         with temporary_folder() as parts:
             briefing = self.ask(".ranks.jobs.reference:control", case)
-            if later := self._ahead.control_during(case):
-                self._reference_pool().begin(".ranks.jobs.ahead:control", later)
+            if later := self._ahead.controls_during(case):
+                self._reference_pool().begin(".ranks.jobs.ahead:controls", later, parts)
             try:
                 answers = self.on_ranks(".ranks.jobs.twin:observe", case, parts, briefing)
             except (JobFailedError, MissingError, UnsupportedError) as error:
                 so_far = self.ask(".ranks.jobs.reference:verdict_so_far", case, parts)
                 return _cut_short(error, so_far, marked_call(parts))
-        if (later := self._ahead.model_after(case)) and self._ranks and self._ranks.size:
-            self._ranks.begin(".ranks.jobs.ahead:model", later)
-        verdict: Verdict = self.ask(".ranks.jobs.reference:verdict", case, answers)
-        return verdict
+            with contextlib.suppress(OSError):
+                (parts / RANKS_DONE).touch()
+            if (following := self._ahead.model_after(case)) and self._ranks and self._ranks.size:
+                self._ranks.begin(".ranks.jobs.ahead:model", following)
+            verdict: Verdict = self.ask(".ranks.jobs.reference:verdict", case, answers)
+            return verdict
 
     def on_ranks(self, job: str, case: Case, argument: Any, briefing: bytes | None = None) -> list[Any]:
         """Runs a job on ranks that have been prepared for the case."""
@@ -214,6 +216,8 @@ class Runner:
             self._ranks = Pool(
                 [f"rank {rank}" for rank in range(size)], start, self._first_device(size), self._settings.rank_memory
             )
+            if self._ahead and self._trusted:
+                self._ranks.run(".ranks.jobs.ahead:give_way", timeout=self._setup_seconds)
             folder, device = str(self._ranks.folder), self._settings.device
             self._ranks.run(f".ranks.jobs.joining:{job}", folder, size, device, timeout=self._setup_seconds)
         try:

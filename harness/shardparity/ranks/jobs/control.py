@@ -42,6 +42,7 @@ from shardparity.inputs.calls import Calls, calls_for
 from shardparity.inputs.make import make_batch
 from shardparity.ranks.devices import find_devices, supporting
 from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
+from shardparity.ranks.lookahead import DEPTH
 
 # Not a multiple of any usual number of micro-batches, so that no two steps get the same ones.
 _MADE_UP_BATCHES = 5
@@ -91,7 +92,7 @@ class Reference:
         if key not in self._controls:
             is_cpu = self.device.type == "cpu" and not self._settings.simulate
             # A real model's baselines are large, and a check's cases come together.
-            self._controls = dict(list(self._controls.items())[-1:] if case.spec.is_tiny else ())
+            self._controls = dict(list(self._controls.items())[-DEPTH:] if case.spec.is_tiny else ())
             self._controls[key] = (self._take_control if is_cpu else self._beside_the_cpu)(case)
         return self._controls[key]
 

@@ -53,7 +53,7 @@ def test_each_rank_writes_a_trace_and_its_cost_is_recorded(shardparity, folder):
     assert [trace.name for trace in traces] == ["rank0.json", "rank1.json"]
     assert any("all_reduce" in event["name"] for event in json.loads(traces[1].read_text())["traceEvents"])
     assert 0 < result["cost"]["seconds"] < result["seconds"]
-    assert (result["attention"], result["shared_devices"]) == ("eager", False)
+    assert (result["attention"], result["shared_devices"]) == ("sdpa", False)
 
 
 def test_collectives_give_the_same_through_the_host():

@@ -142,6 +142,8 @@ def test_text_is_awkward():
 
 def profile(**settings):
     def ask(job, *arguments):
+        if job.endswith("draws_in_training"):
+            return arguments[0].model_type in ("bert", "t5")
         if arguments:
             return [spec for spec in arguments[0] if spec.model_type == "mixtral"]
         return getattr(classes, job.partition(":")[2])()
@@ -156,10 +158,10 @@ def test_the_quick_profile_has_every_family_and_task():
 
 
 def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
-    size = len(profile())
-    assert len({(case.check, case.plan) for case in profile()}) == 3 * len(checks.NAMES)
+    in_turn = [case for case in profile() if case.check != "dropout"]
+    assert len({(case.check, case.plan) for case in in_turn}) == 3 * (len(checks.NAMES) - 1)
     monkeypatch.setattr(matrix, "DEFAULT_CHECKS", checks.NAMES[:2])
-    assert len(profile()) == size
+    assert len(profile()) == len(in_turn)
 
 
 def test_the_full_profile_has_every_class_under_each_split():

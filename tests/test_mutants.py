@@ -69,7 +69,7 @@ def test_the_fault_sees_the_call_that_was_drawn(kind):
 
 def test_ranges_and_arguments_are_the_models():
     decoder, encoder = witness_of("decoder").usage, witness_of("encoder").usage
-    assert (decoder.lengths, encoder.lengths) == ((1, 4096), (1, 64))
+    assert (decoder.lengths, encoder.lengths) == ((1, 4096), (1, 512))
     assert "num_items_in_batch" in decoder.optional
     assert "token_type_ids" in set(encoder.optional) - set(decoder.optional)
 

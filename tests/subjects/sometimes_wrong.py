@@ -38,7 +38,7 @@ def without(name):
 
 
 count_not_passed_on = without("num_items_in_batch")
-patches_not_passed_on = without("image_patches")
+patches_not_passed_on = without("pixel_values")
 
 
 @rewriting
@@ -157,7 +157,7 @@ def recomputing(model, mesh):
 
 
 def generation_config_reset(model, mesh):
-    model.generation_config.repetition_penalty = 1.0
+    model.generation_config.max_new_tokens = 4
     return right(model, mesh)
 
 

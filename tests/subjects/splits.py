@@ -234,10 +234,9 @@ def forgetting_to_return(model, mesh):
 
 
 def patching_torch(model, mesh):
-    """Wrong if its ranks were ever used before, or if the reference ran where it did."""
-    if hasattr(F, "patched_by_a_parallelizer"):
+    """Wrong if its ranks have ever split a model of another class."""
+    if vars(F).setdefault("patched_by_a_parallelizer", type(model)) is not type(model):
         return bias_twice(model, mesh)
-    F.patched_by_a_parallelizer = True
     return rows(model, mesh)
 
 

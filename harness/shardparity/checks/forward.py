@@ -73,7 +73,7 @@ class _Caller:
     def vary(self, call: Call) -> None:
         if "cache" not in call.kinds:
             self._subject.optionally(self._seen, call, self.run)
-        elif not self._seen.waived:
+        elif not (self._has_extras and self._seen.waived):
             group = "states" if self._has_extras else ""
             output = self._subject.optionally(self._seen, call, lambda call: self.run(call, group))
             self._continue(call, call.batch, output, () if "repeat" in call.kinds else (_CHUNK, 1))
@@ -92,7 +92,7 @@ class _Caller:
         self._record(call, group, output, call.batch.labelled)
         seen.main = seen.main or main_value(seen.values)
         seen.absent = seen.absent or (not seen.calls and output is None and subject.may_be_silent())
-        self._record_overwritten(call, given)
+        self._record_overwritten(call, group, given)
         return output
 
     def _continue(self, first: Call, batch: Batch, output: Any, counts: tuple[int, ...]) -> None:
@@ -141,9 +141,9 @@ class _Caller:
                 value = Measured(leaf, padded, path.removeprefix(f"{group}."), rows, is_later=is_later)
             self._seen.values[keyed(path, call.words)] = value
 
-    def _record_overwritten(self, call: Call, given: Arguments) -> None:
+    def _record_overwritten(self, call: Call, group: str, given: Arguments) -> None:
         """The caller may use its tensors again, so a twin may write only into those that the model writes into."""
-        subject, key = self._subject, keyed("overwritten arguments", call.words)
+        subject, key = self._subject, keyed(f"{group}.overwritten arguments".lstrip("."), call.words)
         before = call.batch.to(subject.device, subject.dtype).labelled
         pairs = (
             (name, pair) for name in given for pair in zip(*map(tree_leaves, (given[name], before[name])), strict=True)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from shardparity.catalog.units import find_units
 from shardparity.core.plan import Plan
@@ -49,10 +49,12 @@ class _Traced:
 
     def stage_for(self, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
         """This rank's stage, the structure that the trace flattens the output from, and the tensors that it takes."""
-        tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+        # The schedule cuts each tensor along its rows, so one that has none is traced as a constant.
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim}
         caching = {"use_cache": False} if hasattr(getattr(self._whole, "config", None), "use_cache") else {}
         fixed = caching | {name: value for name, value in inputs.items() if name not in tensors}
-        key = f"{self._model.training} {torch.is_grad_enabled()} {fixed} {[(k, v.shape) for k, v in tensors.items()]}"
+        shapes = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
+        key = f"{self._model.training} {torch.is_grad_enabled()} {fixed} {shapes}"
         if key not in self._stages:
             whole = copy.deepcopy(self._whole, {id(each): each for each in self._whole.parameters()})
             with torch.no_grad(), torch.random.fork_rng():
@@ -62,27 +64,28 @@ class _Traced:
             vars(whole)["forward"] = _with(whole.forward, fixed)
             pipe = pipeline(whole, (), tensors, split_spec=self._cuts)
             mesh: Any = self._context.mesh
-            self._stages[key] = (
-                pipe.build_stage(mesh.get_local_rank(), self._context.device, mesh.get_group()),
-                structure,
-            )
+            built = pipe.build_stage(mesh.get_local_rank(), self._context.device, mesh.get_group())
+            # A stage sends its outputs as they are, and a mask that was expanded cannot be sent.
+            built.submod.register_forward_hook(lambda _, __, out: tree_map_only(Tensor, Tensor.contiguous, out))
+            self._stages[key] = built, structure
         stage, structure = self._stages[key]
         taken = inspect.signature(stage.submod.forward).parameters
         return stage, structure, {name: tensor for name, tensor in tensors.items() if name in taken}
 
-    def forward(self, **inputs: Any) -> Any:
-        stage, structure, tensors = self.stage_for(inputs)
+    def forward(self, *first: Any, **inputs: Any) -> Any:
+        names = inspect.signature(self._whole.forward).parameters
+        stage, structure, tensors = self.stage_for(dict(zip(names, first, strict=False)) | inputs)
         outputs: list[Any] = []
         # The schedule joins outputs along their rows, which a loss does not have.
         with stage.submod.register_forward_hook(lambda _, args, output: outputs.append(output)):
             ScheduleGPipe(stage, 1).step(**tensors, return_outputs=False)
         return tree_unflatten(tree_leaves(outputs), structure) if stage.is_last else None
 
-    def backward(self, microbatches: Sequence[Any], objective: Callable[[int, Any], torch.Tensor]) -> None:
+    def backward(self, microbatches: Sequence[Any], objective: Callable[[int, Any], Tensor]) -> None:
         for index, microbatch in enumerate(microbatches):
             stage, structure, tensors = self.stage_for(dict(microbatch))
 
-            def loss(output: Any, _: Any, index: int = index, structure: Any = structure) -> torch.Tensor:
+            def loss(output: Any, _: Any, index: int = index, structure: Any = structure) -> Tensor:
                 return objective(index, tree_unflatten(tree_leaves(output), structure))
 
             schedule = ScheduleGPipe(stage, 1, loss_fn=loss, scale_grads=False)

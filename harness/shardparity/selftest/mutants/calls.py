@@ -139,6 +139,7 @@ def _is_possible(call: Call, usage: Usage, backward: bool) -> bool:
         or (facts.cache == "several" and (facts.target_length or facts.length) == 1)
         or (facts.mask in ("left", "right") and masked < 2)
         or (facts.attention != "eager" and "output_attentions" in facts.given)
-        or (call.past and backward)
+        # Nobody trains on a cache, and a layer that is recomputed would fill it twice.
+        or (usage.cache_name in facts.given and (backward or facts.mode == "train"))
         or call.size * call.tokens > _MOST_SCORES[facts.attention]
     )

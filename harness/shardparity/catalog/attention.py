@@ -9,6 +9,14 @@ from torch import nn
 from shardparity import compat
 from shardparity.catalog.copying import copy_of
 from shardparity.catalog.steadying import steady_like
+from shardparity.core.calls import is_skipped
+from shardparity.core.settings import Settings
+
+
+def wants_an_eager_copy(model: nn.Module, is_tiny: bool, settings: Settings) -> bool:
+    """Only a tiny model does. Any other has the attention that its user gave it."""
+    is_wanted = is_tiny and not (settings.attention or is_skipped("eager", settings.skip_calls))
+    return is_wanted and compat.attention_implementation(model) != "eager"
 
 
 def with_eager_attention(model: Any) -> nn.Module:

@@ -1,6 +1,7 @@
 """The split model's whole output, on every rank, is the unsplit model's."""
 
 import inspect
+import re
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,8 @@ from shardparity.inputs.calls import Call
 from shardparity.inputs.derived import continued
 
 _CHUNK = 3
+_LONGER_CHUNK = 8
+_EXTRAS = ("output_hidden_states", "output_attentions")
 
 
 def observe(subject: Subject) -> Observation:
@@ -71,18 +74,17 @@ class _Caller:
             self._continue(call, self._subject.batch, output, () if kinds else (1, _CHUNK))
 
     def vary(self, call: Call) -> None:
-        if "cache" not in call.kinds:
-            self._subject.optionally(self._seen, call, self.run)
-        elif not (self._has_extras and self._seen.waived):
-            group = "states" if self._has_extras else ""
-            output = self._subject.optionally(self._seen, call, lambda call: self.run(call, group))
-            self._continue(call, call.batch, output, () if "repeat" in call.kinds else (_CHUNK, 1))
+        output = self._subject.optionally(self._seen, call, self.run)
+        if "cache" in call.kinds and "repeat" not in call.kinds and not self._seen.waived:
+            self._continue(call, call.batch, output, (_LONGER_CHUNK if "long" in call.kinds else _CHUNK, 1))
 
     def run(self, call: Call, group: str = "", **more: Any) -> Any:
         subject, seen = self._subject, self._seen
         given = call.batch.to(subject.device, subject.dtype).labelled
         # With `cache`, the model decides, as it does for its users.
-        arguments = ({} if group and "cache" in call.kinds else self._caching(False)) | given | more
+        has_cache = "cache" in call.kinds and self._has_extras and not seen.waived
+        arguments = ({} if has_cache else self._caching(False)) | given | more
+        arguments = {name: value for name, value in arguments.items() if not (seen.waived and name in _EXTRAS)}
         is_first = "positional" in call.kinds and self._takes[:1] and self._takes[0] in arguments
         positional = [arguments.pop(self._takes[0])] if is_first else []
         if "load" in call.kinds:
@@ -139,7 +141,7 @@ class _Caller:
                     raise UnavailableError(f"its {path} holds NaN")
                 padded, is_later = padded_positions(leaf, arguments, per_token), group in ("other_rows", "next_step")
                 value = Measured(leaf, padded, path.removeprefix(f"{group}."), rows, is_later=is_later)
-            self._seen.values[keyed(path, call.words)] = value
+            self._seen.values[keyed(path if group else _apart(path, call), call.words)] = value
 
     def _record_overwritten(self, call: Call, group: str, given: Arguments) -> None:
         """The caller may use its tensors again, so a twin may write only into those that the model writes into."""
@@ -152,3 +154,11 @@ class _Caller:
         allowed = subject.script.setdefault(key, changed) if subject.is_reference else subject.script.get(key, changed)
         names = ", ".join(sorted(changed - allowed))
         self._seen.values[key] = Fault(f"the call wrote into {names}") if names else None
+
+
+def _apart(path: str, call: Call) -> str:
+    """What a call returns only on request goes into the group that a silent pipeline is not asked for."""
+    field = re.search(r"\w+", path.removeprefix("type("))
+    is_extra = field and field[0].endswith(("hidden_states", "attentions", *compat.CACHE_NAMES))
+    is_asked = not {"cache", *_EXTRAS}.isdisjoint(call.kinds)
+    return re.sub(r"^(type\()?", r"\1states.", path) if is_extra and is_asked else path

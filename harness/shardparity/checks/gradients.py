@@ -8,12 +8,11 @@ import torch
 from torch import nn
 
 from shardparity.catalog.copying import copy_of
-from shardparity.catalog.steadying import batch_norms
 from shardparity.checks.learner import Learner
 from shardparity.checks.preparation import freeze, prepare
 from shardparity.checks.subject import Subject
 from shardparity.compare.observation import Observation
-from shardparity.core.calls import VARIED, keyed
+from shardparity.core.calls import keyed
 from shardparity.core.errors import UnavailableError, some_of
 from shardparity.inputs.calls import Call
 from shardparity.parallelizers.training.results import Losses
@@ -23,18 +22,23 @@ _PASSES = 2
 
 def observe(subject: Subject) -> Observation:
     model, seen = prepare(subject), Observation()
-    eager = None if subject.skips(VARIED) else subject.eager_copy()
-    second = eager or (None if subject.skips("frozen") else copy_of(model))
-    if subject.replicas > 1 and batch_norms(model):
-        # In eval mode, each replica would use batch statistics of its own.
-        subject.calls = [call for call in subject.calls if "eval-mode" not in call.kinds]
-    _with_every_weight(subject, _learner(subject, model), seen)
-    if second is not None:
-        _with_some_frozen(subject, second, seen, is_eager=eager is not None)
+    eager = subject.eager_copy() if _calls(subject, "eager") else None
+    frozen = None if subject.skips("frozen") else copy_of(model)
+    used = _with_every_weight(subject, _learner(subject, model), seen)
+    if eager is not None:
+        _make(subject, eager, seen, used, _calls(subject, "eager"))
+    if frozen is not None and freeze(frozen, with_embeddings=True):
+        call = replace(subject.usual_call("padded rows, a layer frozen", "frozen"), batch=subject.stream[-1])
+        _make(subject, frozen, seen, set(), [call, *_calls(subject, "frozen")])
     return seen
 
 
-def _with_every_weight(subject: Subject, learner: Learner, seen: Observation) -> None:
+def _calls(subject: Subject, kind: str) -> list[Call]:
+    return [call for call in subject.calls if kind in call.kinds]
+
+
+def _with_every_weight(subject: Subject, learner: Learner, seen: Observation) -> set[str]:
+    """Returns the weights that get a gradient."""
     losses, used, count = list[Losses](), set[str](), subject.microbatches_a_pass
 
     def first_pass(call: Call) -> None:
@@ -52,20 +56,17 @@ def _with_every_weight(subject: Subject, learner: Learner, seen: Observation) ->
 
     subject.make(seen, subject.usual_call("padded rows"), first_pass)
     subject.make(seen, subject.usual_call("padded rows of other lengths"), further_passes)
-    for call in (call for call in subject.calls if "frozen" not in call.kinds):
+    for call in (call for call in subject.calls if {"eager", "frozen"}.isdisjoint(call.kinds)):
         subject.optionally(seen, call, partial(_one_pass, subject, learner, seen, used))
+    return used
 
 
-def _with_some_frozen(subject: Subject, model: nn.Module, seen: Observation, is_eager: bool) -> None:
-    """One further split serves for both, since each costs more than its calls."""
-    is_frozen = not subject.skips("frozen") and freeze(model, with_embeddings=True)
-    kinds = ["eager"] * is_eager + ["frozen"] * is_frozen
-    call = subject.usual_call("padded rows" + ", a layer frozen" * is_frozen, *kinds, model=model)
-    subject.onlooker.before_call(call)
-    one_pass = partial(_one_pass, subject, _learner(subject, model), seen, set())
-    subject.optionally(seen, replace(call, batch=subject.stream[-1]), one_pass)
-    for call in (call for call in subject.calls if "frozen" in call.kinds):
-        subject.optionally(seen, _under(call, "eager") if is_eager else call, one_pass)
+def _make(subject: Subject, model: nn.Module, seen: Observation, used: set[str], calls: list[Call]) -> None:
+    """On a further split."""
+    subject.onlooker.before_call(calls[0])
+    one_pass = partial(_one_pass, subject, _learner(subject, model), seen, used)
+    for call in calls:
+        subject.optionally(seen, call, one_pass)
 
 
 def _learner(subject: Subject, model: nn.Module) -> Learner:
@@ -73,11 +74,6 @@ def _learner(subject: Subject, model: nn.Module) -> Learner:
     # Raw gradients are whole on every replica, whatever is done with them later.
     learner.restart(subject.settings.training.model_copy(update={"zero": 0}))
     return learner
-
-
-def _under(call: Call, attention: str) -> Call:
-    words = f"{call.words.rpartition(', ')[0]}, {attention}"
-    return Call(words, call.batch, (*call.kinds, attention), tuple(_under(each, attention) for each in call.simpler))
 
 
 def _one_pass(subject: Subject, learner: Learner, seen: Observation, used: set[str], call: Call) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from shardparity.checks.locating import Original
 from shardparity.checks.plain_trainer import PlainTrainer
 from shardparity.checks.subject import Subject
-from shardparity.compare.objective import objective
+from shardparity.compare.objective import loss_in, objective
 from shardparity.compare.observation import Measured, Observation, condensed
 from shardparity.core.calls import keyed
 from shardparity.core.errors import MissingError
@@ -52,8 +52,8 @@ class Learner:
 
     def _objective(self, output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
         """A twin that drops the model's loss is not trained on something else in its place."""
-        has_loss, subject = isinstance(output, Mapping) and output.get("loss") is not None, self._subject
-        key = f"has a loss for {sorted(inputs.keys() & self._label_names)}"
+        has_loss, subject = loss_in(output, inputs) is not None, self._subject
+        key = f"has a loss for {sorted(inputs.keys() & {*self._label_names, 'return_dict'})}"
         if subject.is_reference:
             subject.script.setdefault(key, has_loss)
         elif subject.script.get(key) and not has_loss and output is not None:

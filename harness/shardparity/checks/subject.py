@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardparity import compat
-from shardparity.catalog.attention import with_eager_attention
+from shardparity.catalog.attention import wants_an_eager_copy, with_eager_attention
 from shardparity.catalog.blame import is_the_models
 from shardparity.checks.reloading import reloaded
 from shardparity.compare.observation import Observation
@@ -66,6 +66,8 @@ class Subject:
     microbatches_a_pass: int = 1
     calls: list[Call] = field(default_factory=list)
     """Those that the check makes beside its usual ones."""
+    halves: Callable[[Call], list[Call]] = lambda call: []
+    """The reference's way to take apart a call that it cannot make."""
     impossible: dict[str, str] = field(default_factory=dict)
     """The optional calls that the unsplit model cannot make, and why."""
     optional: set[str] = field(default_factory=set)
@@ -182,10 +184,10 @@ class Subject:
         return is_skipped(kind, self.settings.skip_calls)
 
     def eager_copy(self) -> nn.Module | None:
-        """Of a tiny model that is not split yet. Any other has the attention that its user gave it."""
-        is_wanted = self.is_tiny and not (self.settings.attention or self.skips("eager"))
-        is_eager = compat.attention_implementation(self.model) == "eager"
-        return with_eager_attention(self.model) if is_wanted and not is_eager else None
+        """Of the model before it is split."""
+        return (
+            with_eager_attention(self.model) if wants_an_eager_copy(self.model, self.is_tiny, self.settings) else None
+        )
 
     def usual_call(self, words: str, *kinds: str, model: nn.Module | None = None) -> Call:
         """With this replica's own rows."""
@@ -239,8 +241,10 @@ class Subject:
                     raise
                 self.impossible[call.words] = one_line(error, 120)
                 seen.values = dict(itertools.islice(seen.values.items(), count))
-        for simpler in call.simpler:
-            self.optionally(seen, simpler, run)
+        if (key := f"in place of {call.words}") not in self.script:
+            self.script[key] = self.halves(call)
+        for half in self.script[key]:
+            self.optionally(seen, half, run)
         return None
 
     def _note_a_draw(self) -> None:

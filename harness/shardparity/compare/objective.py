@@ -18,13 +18,20 @@ def objective(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
         raise UnsupportedError(
             "this pipeline answers on its last stage alone, so it can be trained by a trainer() only"
         )
-    fields = output if isinstance(output, Mapping) else {"": output}
-    if isinstance(loss := fields.get("loss"), torch.Tensor):
+    if (loss := loss_in(output, inputs)) is not None:
         return _whole(loss).sum()
+    fields = output if isinstance(output, Mapping) else {"": output}
     # Tuples within an output are hidden states, attentions and memories, which are not always there.
     tensors = [each for each in fields.values() if _is_float(each)] or filter(_is_float, tree_leaves(output))
     floats = [_whole(each) for each in tensors]
     return torch.stack([_score(tensor, inputs) for tensor in floats if tensor.numel()]).sum()
+
+
+def loss_in(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor | None:
+    if inputs.get("return_dict") is False and isinstance(output, tuple):
+        return next((first for first in output[:1] if _is_float(first) and not first.ndim), None)
+    loss = output.get("loss") if isinstance(output, Mapping) else None
+    return loss if isinstance(loss, torch.Tensor) else None
 
 
 def _is_float(value: Any) -> bool:

@@ -18,7 +18,10 @@ def padded_positions(tensor: torch.Tensor, inputs: Mapping[str, Any], per_token:
     if axis is None or (tensor.ndim == 2 and not per_token):
         return None
     wanted = (tensor.shape[0], tensor.shape[axis])
-    fitting = [mask for mask in _masks(inputs) if tuple(mask.shape) == wanted]
+    masks = _masks(inputs)
+    if type(kept := inputs.get("logits_to_keep")) is int and kept:
+        masks += [mask[:, -kept:] for mask in masks]
+    fitting = [mask for mask in masks if tuple(mask.shape) == wanted]
     if not fitting:
         return None
     padded = torch.stack(fitting).eq(0).all(0).cpu()

@@ -1,39 +1,26 @@
-"""The calls that each check makes beside its usual ones.
+"""Makes a check's further calls for one model, from the rows of its table."""
 
-A fault hides in whatever is never varied. So these few calls together have every variation, and the pairs of them that
-code is known to branch on.
-"""
-
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from shardparity import compat
-from shardparity.catalog.steadying import routers
+from shardparity.catalog.attention import wants_an_eager_copy
 from shardparity.core.calls import VARIED, is_skipped
+from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
+from shardparity.inputs import arguments, reshaping, variations
 from shardparity.inputs.batch import Batch
-from shardparity.inputs.reshaping import lengths_of
+from shardparity.inputs.call_tables import TABLES, Row
+from shardparity.inputs.signature import Signature
+from shardparity.inputs.sizes import LONG, Sizes
 from shardparity.inputs.ties import has_a_near_tie, routes
-from shardparity.inputs.variations import Variation, Variations
+from shardparity.inputs.variations import Variation
 
-NO_LABELS = Variation("", "no labels", lambda batch: replace(batch, labels={}) if batch.labels else None)
-CACHE = Variation("cache", "a cache")
-POSITIONAL = Variation("positional", "a positional argument")
-GRAD_MODE = Variation("grad-mode", "gradients enabled")
-REPEAT = Variation("repeat", "an earlier shape again", lambda batch: batch.rolled(1))
-EVAL_MODE = Variation("eval-mode", "eval mode")
-LOAD = Variation("load", "after load_state_dict")
-EAGER = Variation("eager", "eager")
-FROZEN = Variation("frozen", "a layer frozen")
-# Two tokens leave some experts without any, and not the same ones on each replica.
-UNUSED_EXPERTS = Variation("unused-experts", "some experts unused")
-STATIC_CACHE = Variation("static-cache", "a static cache")
-GENERATION_CONFIG = Variation("generation-config", "the model's generation config")
 _TRIES = 5
-# A call that is made for one of these is pointless without it.
-_PURPOSES = {"eager", "load", "repeat", "static-cache", "packed", "4d-mask", "text-only", "unused-experts"}
+# These say which split makes the call, and on what, so they go with both halves of it.
+_MANNERS = ("", "eager", "frozen", "load")
 
 
 @dataclass(frozen=True)
@@ -41,127 +28,82 @@ class Call:
     words: str
     batch: Batch
     kinds: tuple[str, ...] = ()
-    simpler: tuple["Call", ...] = ()
-    """To be made instead, if the unsplit model cannot make this one: each of its variations alone."""
 
 
-@dataclass
 class Calls:
-    made: list[Call] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-
-
-def calls_for(
-    check: str, model: nn.Module, spec: ModelSpec, batch: Batch, replicas: int, skipped: Collection[str]
-) -> Calls:
-    """In training, replicas are dealt the rows of a call that has enough. Any other call, each makes whole."""
-    if check not in _TABLES or VARIED in skipped:
-        return Calls()
-    # A user's own inputs come with their labels among them.
-    labels = {name: value for name, value in batch.inputs.items() if name == "labels"}
-    batch = replace(
-        batch, inputs={k: v for k, v in batch.inputs.items() if k not in labels}, labels=labels | batch.labels
-    )
-    vary = Variations(model, spec, batch, replicas if check == "gradients" else 1)
-    builders = [_Builder(vary, batch.rolled(shift), model, skipped) for shift in range(_TRIES if routes(model) else 1)]
-    every = (_without_ties(row, builders, model) for row in _TABLES[check](vary, model))
-    made = list({call.words: call for call in every if call}.values())
-    unmade = vary.never_given([call.batch for call in made]) if check == "forward" and not skipped else []
-    return Calls(made, dict.fromkeys(unmade, "no value is made for this argument"))
-
-
-def _without_ties(row: Sequence[Variation], builders: list["_Builder"], model: nn.Module) -> Call | None:
-    """Each builder begins with another row."""
-    for builder in builders:
-        call = builder.build(row)
-        is_large = call and {"long", "many-rows"} & set(call.kinds)
-        if builder is builders[-1] or not (call and is_large and has_a_near_tie(model, call.batch)):
-            break
-    return call
-
-
-def _forward(vary: Variations, _: nn.Module) -> list[list[Variation]]:
-    far = [vary.rows(4), vary.length(16), vary.far_positions]
-    return [
-        [vary.rows(1), vary.length(7), vary.no_mask, NO_LABELS, CACHE],
-        far,
-        [vary.rows(1), vary.longest(trains=False), vary.no_mask, vary.defaults],
-        [vary.rows(64), vary.length(4), vary.padded("right"), vary.argument("num_items_in_batch"), GRAD_MODE],
-        [vary.rows(3), vary.length(1), vary.full_mask, NO_LABELS, POSITIONAL, vary.argument("return_dict")],
-        [vary.rows(2), vary.length(32), vary.packed, vary.argument("shift_labels")],
-        [
-            vary.rows(6),
-            vary.length(6),
-            vary.padded("left"),
-            vary.bool_mask,
-            vary.embeds,
-            vary.argument("logits_to_keep"),
-        ],
-        [vary.rows(2), vary.length(9), vary.square_mask],
-        [vary.rows(2), vary.length(11), vary.padded("right"), vary.no_mask, vary.encoded, *_further_arguments(vary)],
-        [vary.rows(2), vary.text_only],
-        [*far, REPEAT, NO_LABELS, CACHE],
-        [vary.rows(2), vary.length(5), LOAD],
-        [vary.rows(1), vary.length(40), vary.no_mask, EAGER],
-    ]
-
-
-def _further_arguments(vary: Variations) -> list[Variation]:
-    names = ("is_causal", "encoder_hidden_states", "perm_mask", "head_mask", *vary.switches)
-    return [vary.argument(name) for name in names]
-
-
-def _gradients(vary: Variations, model: nn.Module) -> list[list[Variation]]:
-    context = vary.argument("encoder_hidden_states")
-    few_tokens = [[vary.rows(1), vary.length(2), UNUSED_EXPERTS]] if routers(model) else []
-    return [
-        [vary.rows(3), vary.length(16), vary.packed, vary.argument("shift_labels")],
-        *few_tokens,
-        [vary.rows(1, are_dealt=False), vary.longest(trains=True), vary.no_mask, vary.defaults],
-        [vary.rows(64), vary.length(4), vary.padded("right"), vary.unlabelled, vary.argument("num_items_in_batch")],
-        [vary.rows(4), vary.length(1), vary.full_mask, NO_LABELS, EVAL_MODE],
-        [vary.rows(2), vary.length(8), vary.far_positions, context, vary.embeds, FROZEN],
-    ]
-
-
-def _generate(vary: Variations, _: nn.Module) -> list[list[Variation]]:
-    return [
-        [vary.rows(1), vary.length(70), vary.no_mask, GENERATION_CONFIG],
-        [vary.rows(10), vary.length(4), vary.full_mask, vary.embeds],
-        [vary.rows(2), vary.length(9), vary.padded("left"), STATIC_CACHE],
-        [vary.rows(2), vary.length(1), EAGER],
-    ]
-
-
-_TABLES = {"forward": _forward, "gradients": _gradients, "generate": _generate}
-
-
-class _Builder:
-    def __init__(self, vary: Variations, batch: Batch, model: nn.Module, skipped: Collection[str]) -> None:
-        self._vary, self._batch, self._skipped = vary, vary.unpadded(batch), skipped
+    def __init__(
+        self, check: str, model: nn.Module, spec: ModelSpec, batch: Batch, replicas: int, settings: Settings
+    ) -> None:
+        """In training, replicas are dealt the rows of every call but the long one. Any other call, each makes whole."""
+        self.made: list[Call] = []
+        self.left_out: dict[str, str] = {}
+        self._applied: dict[str, list[Variation]] = {}
+        if check not in TABLES or VARIED in settings.skip_calls:
+            return
+        # A user's own inputs come with their labels among them.
+        labels = {name: value for name, value in batch.inputs.items() if name == "labels"}
+        inputs = {name: value for name, value in batch.inputs.items() if name not in labels}
+        batch = replace(batch, inputs=inputs, labels=labels | batch.labels)
+        self._signature = Signature(model, spec, batch, replicas if check == "gradients" else 1)
+        self._sizes, self._routes = Sizes(self._signature), routes(model)
+        self._unpadded = reshaping.with_length(batch, self._signature.tokens)
         self._attention = compat.attention_implementation(model)
+        self._skipped = {
+            *settings.skip_calls,
+            *([] if wants_an_eager_copy(model, spec.is_tiny, settings) else ["eager"]),
+        }
+        self._skipped |= set() if settings.extra_outputs else {"output_hidden_states", "output_attentions"}
+        for row in TABLES[check]:
+            self._add(row)
+        if check == "forward" and not settings.skip_calls:
+            given = {name for call in self.made for name in call.batch.labelled}
+            unmade = (name for name in arguments.unused(self._signature) if name not in given)
+            self.left_out = dict.fromkeys(unmade, "no value is made for this argument")
 
-    def build(self, row: Sequence[Variation]) -> Call | None:
-        call, applied = self._call(row)
-        if call is None or any(each.kind in _PURPOSES and each not in applied for each in row):
-            return None
-        # What says how the call is made, and not with what, goes with each of the simpler ones.
-        manner = [each for each in applied if each in (NO_LABELS, EAGER, FROZEN, LOAD, EVAL_MODE)]
-        parts = [each for each in applied if each not in manner]
-        rows = ([each] if "row" in each.kind else [self._vary.rows(2), each] for each in parts)
-        alone = (self._call([*each, *manner])[0] for each in rows)
-        simpler = {each.words: each for each in alone if each and each.words != call.words}
-        return replace(call, simpler=tuple(simpler.values()))
+    def halves(self, call: Call) -> list[Call]:
+        """To be made in place of a call that the unsplit model cannot make. Each has half of its variations."""
+        applied = self._applied.get(call.words, [])
+        manners = [each for each in applied if each.kind in _MANNERS]
+        # With no count of rows, a long call would get all those of the usual batch.
+        few = variations.rows(self._sizes, 2, self._signature.replicas)
+        parts = [each for each in applied if each.kind not in (*_MANNERS, few.kind)]
+        halves = (parts[: len(parts) // 2], parts[len(parts) // 2 :]) if len(parts) > 1 else ()
+        calls = (self._call([*[few] * ("row" not in half[0].kind), *half, *manners]) for half in halves)
+        return [each for each in calls if each]
 
-    def _call(self, row: Sequence[Variation]) -> tuple[Call | None, list[Variation]]:
-        """With those of the variations that are wanted, and that the model has."""
-        batch, applied, words = self._batch, [], []
-        for variation in row:
-            is_wanted = not (variation.kind and is_skipped(variation.kind, self._skipped))
-            if is_wanted and (changed := variation.apply(batch)):
+    def _add(self, row: Row) -> None:
+        signature, names = self._signature, row.variations.split()
+        rows = variations.rows(self._sizes, row.rows, signature.replicas if row.tokens < LONG else 1)
+        wanted = [rows, variations.length(self._sizes, row.tokens, is_even="even" in names)]
+        wanted += [each for name in names if name != "even" for each in variations.named(signature, name)]
+        call = self._call(wanted)
+        if call is None or (row.purpose and row.purpose not in call.kinds):
+            return
+        is_new = set(call.kinds) - {kind for each in self.made for kind in each.kinds}
+        if all(call.words != each.words for each in self.made) and (is_new or not self._sizes.is_large):
+            self.made.append(call)
+
+    def _call(self, wanted: Sequence[Variation]) -> Call | None:
+        for shift in range(_TRIES):
+            call = self._from(self._unpadded.rolled(shift), wanted)
+            may_tie = call and self._routes and shift < _TRIES - 1 and {"long", "many-rows"} & set(call.kinds)
+            if not (call and may_tie and has_a_near_tie(self._signature.model, call.batch)):
+                break
+        return call
+
+    def _from(self, batch: Batch, wanted: Sequence[Variation]) -> Call | None:
+        """With those of the variations that are not skipped, and that the model has."""
+        wanted = [each for each in wanted if not (each.kind and is_skipped(each.kind, self._skipped))]
+        is_a_copys = any(each.kind == "eager" for each in wanted)
+        applied, words = [], []
+        for variation in wanted:
+            # Only eager attention has weights to return.
+            is_possible = variation.kind != "output_attentions" or is_a_copys or self._attention == "eager"
+            if is_possible and (changed := variation.apply(batch)):
                 batch = changed
                 applied.append(variation)
-                words.append(variation.words or lengths_of(batch.inputs))
-        kinds = tuple(each.kind for each in applied if each.kind)
-        words += [self._attention] if self._attention and EAGER not in applied else []
-        return (Call(", ".join(words), batch, kinds) if kinds else None), applied
+                words.append(variation.words or reshaping.lengths_of(batch.inputs))
+        words += [self._attention] if self._attention and not is_a_copys else []
+        call = Call(", ".join(words), batch, tuple(each.kind for each in applied if each.kind))
+        self._applied[call.words] = applied
+        return call if call.kinds else None

@@ -6,6 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 from shardparity.inputs.batch import IGNORED, Arguments
 
 _PROMPT_LENGTHS = (6, 3, 5, 4, 2)
+_FOR_EVERY_STEP = ("logits_to_keep", "output_hidden_states")
 
 
 def packed(inputs: Arguments) -> Arguments:
@@ -40,8 +41,11 @@ def continued(inputs: Arguments, count: int) -> Arguments:
     """The arguments that follow `inputs` on their cache, with that many new tokens."""
     prefix = "decoder_" if "decoder_input_ids" in inputs else ""
     ids, mask = inputs[f"{prefix}input_ids"], inputs.get(f"{prefix}attention_mask")
-    step = {name: value for name, value in inputs.items() if prefix and name != "decoder_position_ids"}
+    step = {name: value for name, value in inputs.items() if prefix or name in _FOR_EVERY_STEP}
     new = step[f"{prefix}input_ids"] = ids[:, (torch.arange(count) + ids.shape[1] // 3) % ids.shape[1]]
+    if (positions := inputs.get(f"{prefix}position_ids")) is not None and positions.shape == ids.shape:
+        # They end where the last ones did, since those may be at the model's limit.
+        step[f"{prefix}position_ids"] = (positions[:, -1:] + torch.arange(1 - count, 1)).clamp(min=0)
     if mask is not None:
         step[f"{prefix}attention_mask"] = torch.cat([mask, torch.ones_like(new, dtype=mask.dtype)], dim=1)
     return step

@@ -96,10 +96,10 @@ def _find_way(request: Request, real: Processors | None, needs_effect: bool = Tr
         found = found or way
     if found:
         return found
-    error = max(failures, key=lambda each: each[0])[1]
-    if not is_the_models(error):
-        raise error
-    raise UnavailableError(f"the unsplit model raised {_farthest(failures)}") from error
+    furthest = max(failures, key=lambda each: each[0])[1]
+    if not is_the_models(furthest):
+        raise furthest
+    raise UnavailableError(f"the unsplit model raised {_farthest(failures)}") from furthest
 
 
 def _farthest(failures: list[tuple[int, Exception]]) -> str:

@@ -69,10 +69,8 @@ def with_duration(batch: Batch, factor: float) -> Batch | None:
     return replace(batch, inputs=inputs)
 
 
-def with_picture_size(batch: Batch, factor: float) -> Batch | None:
+def with_picture_size(batch: Batch, factor: float) -> Batch:
     """With about that many times the pixels, and not square."""
-    if not _has_pictures(batch):
-        return None
     before = batch.inputs["pixel_values"].shape[-2:]
     unit = 32 if min(before) > 64 else 8
     height, width = (max(2, round(side * math.sqrt(factor) / unit)) * unit for side in before)
@@ -93,7 +91,7 @@ def _ids(batch: Batch, prefix: str) -> torch.Tensor | None:
     return ids if isinstance(ids, torch.Tensor) and ids.ndim > 1 else None
 
 
-def _has_pictures(batch: Batch) -> bool:
+def has_pictures(batch: Batch) -> bool:
     """Beside text, another size would need another number of placeholders."""
     return getattr(batch.inputs.get("pixel_values"), "ndim", 0) == 4 and _ids(batch, "") is None
 
@@ -183,6 +181,6 @@ def lengths_of(inputs: Arguments) -> str:
     words = [" and ".join(map(str, counts)) + " tokens"] if counts else []
     if name := _series_name(batch):
         words.insert(0, f"{inputs[name].shape[1]} steps")
-    elif _has_pictures(batch):
+    elif has_pictures(batch):
         words.insert(0, "{} by {} pixels".format(*inputs["pixel_values"].shape[-2:]))
     return ", ".join("one token" if each == "1 tokens" else each for each in words)

@@ -16,6 +16,8 @@ _NOT_BY_TOKEN = ("visual_", "entity_", "pixel_")
 def label_count(microbatch: Microbatch, shifts_labels: bool) -> int:
     """How many terms the model's loss averages over. With no labels by token, that is the rows."""
     labels, starts = microbatch.get("labels"), microbatch.get("start_positions")
+    if isinstance(shifted := microbatch.get("shift_labels"), torch.Tensor):
+        labels, shifts_labels = shifted, False
     if isinstance(labels, torch.Tensor) and labels.ndim and not labels.is_floating_point():
         return int(((labels[..., 1:] if shifts_labels else labels) != IGNORED).sum())
     if isinstance(starts, torch.Tensor) and "input_ids" in microbatch:

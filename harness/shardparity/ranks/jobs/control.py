@@ -38,7 +38,7 @@ from shardparity.core.errors import (
 from shardparity.core.results import Extent, Verdict
 from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
-from shardparity.inputs.calls import Calls, calls_for
+from shardparity.inputs.calls import Calls
 from shardparity.inputs.make import make_batch
 from shardparity.ranks.devices import find_devices, supporting
 from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
@@ -55,13 +55,13 @@ _TRIED_ON_THE_CPU = (*_ALSO_ON_THE_CPU, "generate")
 class Control:
     """One check of the unsplit model."""
 
+    calls: Calls
     baselines: list[Baseline] = field(default_factory=list)
     """One for each replica. They are all the same where the replicas train together."""
     stream: list[Batch] = field(default_factory=list)
     scripts: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     draws: dict[int, bool] = field(default_factory=dict)
     """By replica, whether the plain run drew random numbers."""
-    calls: Calls = field(default_factory=Calls)
     optional: set[str] = field(default_factory=set)
     impossible: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -101,8 +101,9 @@ class Reference:
     ) -> Control:
         """Starts again without any optional call that turns out to be no standard for the twin."""
         stream = self._stream(case.microbatches) if case.check in TRAINING_CHECKS else []
-        batch, skipped = stream[0] if stream else self.batch, self._settings.skip_calls
-        calls = calls_for(case.check, self.model, self._spec, batch, self._replicas, skipped)
+        calls = Calls(
+            case.check, self.model, self._spec, stream[0] if stream else self.batch, self._replicas, self._settings
+        )
         while True:
             control = Control(stream=stream, calls=calls, impossible=dict(impossible or {}))
             try:
@@ -222,6 +223,7 @@ class Reference:
             task=self._spec.task,
             is_tiny=self._spec.is_tiny,
             calls=control.calls.made,
+            halves=control.calls.halves,
             settings=self._settings,
             dtype=dtype,
             device=place,

@@ -1,0 +1,86 @@
+"""How many rows and tokens a call gets, within what the model takes and what it may cost."""
+
+import math
+from dataclasses import dataclass, replace
+
+from shardparity import compat
+from shardparity.core.spec import Task
+from shardparity.inputs import reshaping
+from shardparity.inputs.batch import Batch
+from shardparity.inputs.signature import Signature, is_float
+
+# Each is a little over a size at which code is known to change its way, and a multiple of 128.
+LONG, VERY_LONG = 1152, 2176
+_MOST_PATCHES = 32 * 32
+# In a speech model's own steps: a tenth of a second, and half a minute.
+_FEWEST_FRAMES, _MOST_FRAMES = 5, 1536
+_LARGE_MODEL = 10**7
+
+
+@dataclass(frozen=True)
+class _Limits:
+    rows: int
+    tokens: int
+    """Of all rows together."""
+    scale: float
+    """Of a sound or a picture, against the batch's own."""
+
+
+class Sizes:
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self.is_large = sum(weight.numel() for weight in signature.model.parameters()) > _LARGE_MODEL
+        """Real weights cost a thousand times more a token than tiny ones."""
+        usual = signature.usual
+        floats = sum(each.numel() for each in usual.inputs.values() if is_float(each)) // max(1, usual.rows)
+        if self.is_large:
+            self._limits = _Limits(rows=2 if floats else 10, tokens=64, scale=0.3)
+        else:
+            rows = max(2, min(64, 2**18 // max(1, floats)))
+            self._limits = _Limits(rows, tokens=VERY_LONG, scale=math.inf if floats < 2**15 else 1.5)
+
+    def rows(self, wanted: int) -> int:
+        return min(wanted, self._limits.rows)
+
+    def length(self, wanted: int) -> int:
+        if wanted < LONG:
+            return wanted
+        # Attention that is not fused takes time and memory with the square of the length.
+        if compat.attention_implementation(self._signature.model) != "sdpa":
+            wanted = LONG if wanted > LONG else LONG // 3
+        # Each choice is a row of its own.
+        return wanted // 3 if self._signature.task is Task.MULTIPLE_CHOICE else wanted
+
+    def with_length(self, batch: Batch, count: int, is_even: bool) -> Batch | None:
+        """Sound and pictures grow and shrink with it. Unless `is_even`, a decoder's target is about half as long."""
+        signature = self._signature
+        most = max(1, self._limits.tokens * signature.replicas // max(signature.replicas, batch.rows))
+        source = min(count, most, signature.position_limit or count)
+        target = source if is_even or count == 1 or "input_ids" not in batch.inputs else source // 2 + 2
+        resized = reshaping.with_length(batch, signature.tokens, source, target)
+        resized = self._with_picture(resized, count) or self._with_sound(resized, count) or resized
+        return resized if reshaping.lengths_of(resized.inputs) else None
+
+    def _with_picture(self, batch: Batch, count: int) -> Batch | None:
+        if not reshaping.has_pictures(batch):
+            return None
+        patch, area = self._signature.setting("patch_size", of="image"), batch.inputs["pixel_values"].shape[-2:].numel()
+        is_fused = compat.attention_implementation(self._signature.model) == "sdpa"
+        most = max(1.5, _MOST_PATCHES * patch**2 / area) if type(patch) is int and is_fused else 16
+        resized = reshaping.with_picture_size(
+            batch, min(max(count / reshaping.USUAL_LENGTH, 0.3), most, self._limits.scale)
+        )
+        return self._signature.adding(resized, interpolate_pos_encoding=True) or resized
+
+    def _with_sound(self, batch: Batch, count: int) -> Batch | None:
+        unit, samples = self._signature.setting("inputs_to_logits_ratio", of="audio"), batch.inputs.get("input_values")
+        if type(unit) is not int or samples is None:
+            return reshaping.with_duration(batch, min(max(count / reshaping.USUAL_LENGTH, 0.6), 40, self._limits.scale))
+        frames = min(max(count, _FEWEST_FRAMES), _MOST_FRAMES)
+        # Most of a further frame makes up for what the convolutions cut off.
+        resized = reshaping.with_duration(batch, min((frames * unit + unit - 1) / samples.shape[1], self._limits.scale))
+        if resized is None or self._signature.task is not Task.CTC or "labels" not in batch.labels:
+            return resized
+        # CTC needs up to two frames for each label, also in a row that is padded later.
+        most = max(1, resized.inputs["input_values"].shape[1] // unit // 5)
+        return replace(resized, labels=resized.labels | {"labels": resized.labels["labels"][:, :most]})

@@ -53,10 +53,13 @@ def take_baseline(
         tolerances = (DEFAULT_ATOL if atol is None else atol, DEFAULT_RTOL if rtol is None else rtol)
         return Baseline(plain, {name: AllClose(name, value, *tolerances) for name, value in measured.items()})
 
-    runs = [observe(*run) for run in others]
+    exact_run, *nudged_runs = [observe(*run) for run in others]
     standards: dict[str, Calibrated] = {}
     for name, value in measured.items():
-        target, *nudged = (_counterpart(run, name, value) for run in runs)
+        # A nudged run may leave calls out.
+        call = unkeyed(name)[1]
+        target = _counterpart(exact_run, name, value)
+        nudged = [_counterpart(run, name, value) for run in nudged_runs if call in run.calls or call not in plain.calls]
         standards[name] = Calibrated(name, value, target, nudged, dtype)
     kinds: dict[str, list[Calibrated]] = defaultdict(list)
     for name, value in measured.items():

@@ -31,6 +31,9 @@ class Sizes:
         self._signature = signature
         self.is_large = sum(weight.numel() for weight in signature.model.parameters()) > _LARGE_MODEL
         """Real weights cost a thousand times more a token than tiny ones."""
+        has_a_bias = any("relative_attention_bias" in name for name, _ in signature.model.named_parameters())
+        self._is_fused = compat.attention_implementation(signature.model) == "sdpa" and not has_a_bias
+        """Any other attention holds all its scores, which grow with the square of the length."""
         usual = signature.usual
         floats = sum(each.numel() for each in usual.inputs.values() if is_float(each)) // max(1, usual.rows)
         if self.is_large:
@@ -45,8 +48,7 @@ class Sizes:
     def length(self, wanted: int) -> int:
         if wanted < LONG:
             return wanted
-        # Attention that is not fused takes time and memory with the square of the length.
-        if compat.attention_implementation(self._signature.model) != "sdpa":
+        if not self._is_fused:
             wanted = LONG if wanted > LONG else LONG // 3
         # Each choice is a row of its own.
         return wanted // 3 if self._signature.task is Task.MULTIPLE_CHOICE else wanted
@@ -56,6 +58,7 @@ class Sizes:
         signature = self._signature
         most = max(1, self._limits.tokens * signature.replicas // max(signature.replicas, batch.rows))
         source = min(count, most, signature.position_limit or count)
+        is_even = is_even and (self._is_fused or count < LONG // 3)
         target = source if is_even or count == 1 or "input_ids" not in batch.inputs else source // 2 + 2
         resized = reshaping.with_length(batch, signature.tokens, source, target)
         resized = self._with_picture(resized, count) or self._with_sound(resized, count) or resized
@@ -65,8 +68,7 @@ class Sizes:
         if not reshaping.has_pictures(batch):
             return None
         patch, area = self._signature.setting("patch_size", of="image"), batch.inputs["pixel_values"].shape[-2:].numel()
-        is_fused = compat.attention_implementation(self._signature.model) == "sdpa"
-        most = max(1.5, _MOST_PATCHES * patch**2 / area) if type(patch) is int and is_fused else 16
+        most = max(1.5, _MOST_PATCHES * patch**2 / area) if type(patch) is int and self._is_fused else 16
         resized = reshaping.with_picture_size(
             batch, min(max(count / reshaping.USUAL_LENGTH, 0.3), most, self._limits.scale)
         )

@@ -1,35 +1,48 @@
-"""Which later case an idle worker can begin on."""
+"""Which later cases the idle workers can begin on."""
 
 from collections.abc import Sequence
-from itertools import groupby, pairwise, takewhile
+from itertools import groupby, pairwise
 
 from shardparity.core.case import Case
 
+REFERENCES = 3
+"""Reference processes, which take the models in turn. With fewer, the ranks would often wait for a slow control."""
 DEPTH = 3
+"""The controls that a reference process takes ahead of time."""
 RANKS_DONE = "done"
-"""The file in a case's folder by which the reference process learns that its verdict is wanted."""
+"""The file in a case's folder by which its reference process learns that the verdict is wanted."""
 
 
 class Lookahead:
     def __init__(self, cases: Sequence[Case] = ()) -> None:
         """Tiny models alone, since two real ones may not fit in memory."""
+        self._turns: dict[str, int] = {}
         self._controls: dict[str, list[Case]] = {}
+        self._later_models: dict[str, list[list[Case]]] = {}
         self._models: dict[str, Case] = {}
-        sharing = [list(alike) for _, alike in groupby(cases, lambda case: case.control_key)]
-        for at, alike in enumerate(sharing):
-            tiny = list(takewhile(lambda case: case.spec.is_tiny, (each[0] for each in sharing[at : at + DEPTH + 1])))
-            self._controls |= {case.id: tiny[1:] for case in alike}
+        by_model = [list(alike) for _, alike in groupby(cases, lambda case: case.spec)]
+        controls = [[next(alike) for _, alike in groupby(own, lambda case: case.control_key)] for own in by_model]
+        for at, own in enumerate(by_model):
+            if own[0].spec.is_tiny:
+                self._turns |= {case.id: at % REFERENCES for case in own}
+                self._controls |= {each.id: controls[at][n + 1 :][:DEPTH] for n, each in enumerate(controls[at])}
+                later = controls[at + 1 : at + REFERENCES]
+                self._later_models[own[0].id] = [each[:DEPTH] for each in later if each[0].spec.is_tiny]
         for case, following in pairwise(cases):
             are_tiny = case.spec.is_tiny and following.spec.is_tiny
             if are_tiny and case.spec != following.spec and case.plan.world_size == following.plan.world_size:
                 self._models[case.id] = following
 
-    def __bool__(self) -> bool:
-        return any(self._controls.values())
+    def turn_of(self, case: Case) -> int:
+        """Which reference process has its model."""
+        return self._turns.get(case.id, 0)
 
     def controls_during(self, case: Case) -> list[Case]:
-        """Several, since a quick case's ranks would wait for a slow one's control."""
+        """Of the same model."""
         return self._controls.pop(case.id, [])
+
+    def controls_of_later_models(self, case: Case) -> list[list[Case]]:
+        return self._later_models.pop(case.id, [])
 
     def model_after(self, case: Case) -> Case | None:
         return self._models.pop(case.id, None)

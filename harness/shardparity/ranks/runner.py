@@ -24,6 +24,7 @@ from shardparity.ranks.leases import first_device, leasing
 from shardparity.ranks.lookahead import RANKS_DONE, Lookahead
 from shardparity.ranks.pool import Pool, start_here
 from shardparity.ranks.postmortem import JobFailedError
+from shardparity.ranks.references import References, settle
 
 # Downloading, loading and the unsplit control are not what the user's timeout is about.
 SETUP_SECONDS = 3600
@@ -39,31 +40,19 @@ class Runner:
         self._setup_seconds = max(SETUP_SECONDS, settings.timeout)
         # Warm ranks cannot undo a third party's patches, so its code runs only in processes forked for it.
         self._trusted = (trusted or settings.parallelizer == "builtin") and not (settings.imports or self._registering)
-        self._reference: Pool | None = None
+        self._references = References(cluster.launch.device if cluster else None, self._setup_seconds)
         self._ranks: Pool | None = None
-        self._reference_device = cluster.launch.device if cluster else None
-        self._ahead, self._has_loaded = Lookahead(), False
+        self._has_loaded = False
         self._reasons: dict[tuple[ModelSpec, Plan], str | None] = {}
 
     def ask(self, job: str, *arguments: Any) -> Any:
         """Runs a job in the reference process, which spares the main process from importing torch."""
-        return self._reference_pool().run(job, *arguments, timeout=self._setup_seconds)[0]
-
-    def _reference_pool(self) -> Pool:
-        self._settle(self._reference)
-        if not (self._reference and self._reference.size):
-            self._reference = Pool(["the reference process"], first_device=self._reference_device)
-        return self._reference
-
-    def _settle(self, pool: Pool | None) -> None:
-        """A worker that dies over a later case's work is replaced, and that case will find the cause."""
-        if pool and pool.size and pool.is_busy:
-            with contextlib.suppress(JobFailedError):
-                pool.finish(self._setup_seconds)
+        return self._references.current.run(job, *arguments, timeout=self._setup_seconds)[0]
 
     def look_ahead(self, cases: list[Case]) -> None:
         """On the CPU alone. On an accelerator, the unsplit model would compute beside the case that is being timed."""
-        self._ahead = Lookahead(cases if self.environment["device"] == "cpu" and not self._cluster else ())
+        is_wanted = self.environment["device"] == "cpu" and not self._cluster
+        self._references.ahead = Lookahead(cases if is_wanted else ())
 
     @cached_property
     def environment(self) -> dict[str, Any]:
@@ -104,14 +93,13 @@ class Runner:
             verdict = Verdict(outcome=error.outcome, message=str(error), details=error.details)
         except PlanError as error:
             raise UsageError(f"{case.spec}: {error}") from None
-        if self._reference and not self._reference.is_fit():
-            self._reference.close()
+        self._references.close_if_grown()
         return Result.of(case, verdict, time.monotonic() - began)
 
     def close(self) -> None:
-        for pool in (self._ranks, self._reference):
-            if pool:
-                pool.close()
+        if self._ranks:
+            self._ranks.close()
+        self._references.close()
 
     def diagnose(self, case: Case, result: Result) -> Result:
         """Runs the case again with every module traced. Whatever comes of that, the verdict stands."""
@@ -139,12 +127,12 @@ class Runner:
         return result.model_copy(update={"script": script})
 
     def _decide(self, case: Case) -> Verdict:
+        self._references.turn_to(case)
         if reason := self._declined(case):
             return Verdict(outcome=Outcome.UNSUPPORTED, message=reason)
         with temporary_folder() as parts:
             briefing = self.ask(".ranks.jobs.reference:control", case)
-            if later := self._ahead.controls_during(case):
-                self._reference_pool().begin(".ranks.jobs.ahead:controls", later, parts)
+            self._references.work_ahead(case, parts)
             try:
                 answers = self.on_ranks(".ranks.jobs.twin:observe", case, parts, briefing)
             except (JobFailedError, MissingError, UnsupportedError) as error:
@@ -152,7 +140,7 @@ class Runner:
                 return _cut_short(error, so_far, marked_call(parts))
             with contextlib.suppress(OSError):
                 (parts / RANKS_DONE).touch()
-            if (following := self._ahead.model_after(case)) and self._ranks and self._ranks.size:
+            if (following := self._references.ahead.model_after(case)) and self._ranks and self._ranks.size:
                 self._ranks.begin(".ranks.jobs.ahead:model", following)
             verdict: Verdict = self.ask(".ranks.jobs.reference:verdict", case, answers)
             return verdict
@@ -182,7 +170,7 @@ class Runner:
     @contextlib.contextmanager
     def _asking(self) -> Iterator[Pool]:
         if self._trusted:
-            yield self._reference_pool()
+            yield self._references.current
             return
         with Pool(["the process that asks the parallelizer"], memory=self._settings.rank_memory) as scratch:
             self._load_parallelizer(scratch)
@@ -200,15 +188,14 @@ class Runner:
     def _leased(self, size: int) -> contextlib.AbstractContextManager[None]:
         """The unsplit model runs on the first of the case's devices."""
         first = self._first_device(size)
-        if first is not None and first != self._reference_device:
-            self._reference_device = first
-            if self._reference:
-                self._reference.close()
+        if first is not None:
+            self._references.move_to(first)
         return leasing(first, size, len(self.environment["devices"]))
 
     @contextlib.contextmanager
     def _ranks_for(self, size: int) -> Iterator[Pool]:
-        self._settle(self._ranks)
+        if self._ranks:
+            settle(self._ranks, self._setup_seconds)
         if not (self._ranks and self._ranks.size == size and self._ranks.is_fit()):
             if self._ranks:
                 self._ranks.close()
@@ -216,8 +203,6 @@ class Runner:
             self._ranks = Pool(
                 [f"rank {rank}" for rank in range(size)], start, self._first_device(size), self._settings.rank_memory
             )
-            if self._ahead and self._trusted:
-                self._ranks.run(".ranks.jobs.ahead:give_way", timeout=self._setup_seconds)
             folder, device = str(self._ranks.folder), self._settings.device
             self._ranks.run(f".ranks.jobs.joining:{job}", folder, size, device, timeout=self._setup_seconds)
         try:

@@ -9,20 +9,20 @@ from shardparity.ranks.jobs.models import build_for
 from shardparity.ranks.jobs.reference import reference_for
 from shardparity.ranks.lookahead import RANKS_DONE
 
+_NICENESS = 5
 
-def controls(cases: list[Case], folder: Path) -> None:
+
+def controls(cases: list[Case], folder: Path | None) -> None:
+    """With a folder, only until the ranks have finished that case."""
+    # The ranks are waited for, and run against a timeout.
+    os.nice(max(0, _NICENESS - os.nice(0)))
     for case in cases:
         with contextlib.suppress(Exception):
             reference_for(case).control(case)
-        if (folder / RANKS_DONE).exists():
+        if folder and (folder / RANKS_DONE).exists():
             break
 
 
 def model(case: Case) -> None:
     with contextlib.suppress(Exception):
         build_for(case)
-
-
-def give_way() -> None:
-    """Ranks can share a core. The reference process has only one, so it would be the last to finish."""
-    os.nice(5)

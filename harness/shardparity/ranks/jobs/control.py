@@ -38,7 +38,7 @@ from shardparity.core.errors import (
 from shardparity.core.results import Extent, Verdict
 from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
-from shardparity.inputs.calls import Calls
+from shardparity.inputs.calls import Call, Calls
 from shardparity.inputs.make import make_batch
 from shardparity.ranks.devices import find_devices, supporting
 from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
@@ -191,7 +191,7 @@ class Reference:
             return observation
         subject, is_plain = subject_for(*run), run == (self._dtype, None)
         # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
-        subject.calls = [] if subject.replica else subject.calls
+        subject.calls = [] if subject.replica else _calls_of_run(subject.calls, *run)
         subject.is_plain_run = is_plain
         seen: Observation = load_check(case.check).observe(subject)
         control.optional |= subject.optional
@@ -254,6 +254,13 @@ class Reference:
             batch = Batch(self._own_inputs).rolled(number)
         _require_different_rows(batch, self._replicas)
         return batch.to(torch.device("cpu"), self._dtype)
+
+
+def _calls_of_run(calls: list[Call], dtype: torch.dtype, nudge_seed: int | None) -> list[Call]:
+    """In float32 the limit is far above the noise, and values of one name share a floor, so fewer runs measure it."""
+    if nudge_seed is None or dtype != torch.float32:
+        return calls
+    return [call for call in calls if nudge_seed == 0 and "long" not in call.kinds]
 
 
 def _require_different_rows(batch: Batch, replicas: int) -> None:

@@ -34,7 +34,7 @@ from shardparity.ranks.jobs.twin import Briefing, Report
 from shardparity.ranks.lookahead import DEPTH
 
 Made = TypeVar("Made")
-# Consecutive cases mostly share a model. Of tiny ones, the next few are built while the last is still needed.
+# Consecutive cases mostly share a model. A tiny one is built ahead for its next plans too.
 _latest: list[tuple[Any, Reference]] = []
 
 
@@ -131,7 +131,7 @@ def _judge(case: Case, observations: list[Observation], doubt: str | None) -> Ve
 def reference_for(case: Case) -> Reference:
     key = (case.spec, case.settings, growth_for(case.plan, case.spec), case.plan.replicas)
     if not (found := next((each for each in _latest if each[0] == key), None)):
-        _latest[:] = [each for each in _latest[-DEPTH:] if case.spec.is_tiny and each[0][0].is_tiny]
+        _latest[:] = [each for each in _latest[-DEPTH:] if case.spec.is_tiny and each[0][0] == case.spec]
         _latest.append(found := (key, or_unavailable(lambda: Reference(case))))
     return found[1]
 

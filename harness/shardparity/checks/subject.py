@@ -79,7 +79,7 @@ class Subject:
     is_plain_run: bool = False
     """The reference's first run, in the tested dtype and with the weights as they are."""
     may_draw: bool = True
-    """Watching for random numbers is slow, so it stops where the plain reference run has drawn none."""
+    """Watching for random numbers is slow, so it stops where the reference has drawn none."""
     has_drawn: bool = False
     notes: list[str] = field(default_factory=list)
     folder: Path = Path()
@@ -198,7 +198,7 @@ class Subject:
     def running(self, training: bool = False) -> Iterator[None]:
         reseed(self._seed(), self.device)
         self.onlooker.before_running()
-        with self.arithmetic(), comparable(self.dtype, self._note_a_draw if self.may_draw else None), self._mode:
+        with self.arithmetic(), comparable(self.dtype, self._note_a_draw, self.may_draw), self._mode:
             yield
 
     @contextlib.contextmanager

@@ -13,19 +13,22 @@ from shardparity.compare.buffers import loaded_dtypes
 
 _DRAWS = {torch.rand, torch.randn}
 _DRAWS_LIKE: dict[Any, Any] = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
+_RANDOM = {*_DRAWS, *_DRAWS_LIKE, F.gumbel_softmax}
 
 
 @contextlib.contextmanager
-def comparable(dtype: torch.dtype, on_draw: Callable[[], Any] | None) -> Iterator[None]:
-    """With None for `on_draw`, the model is known not to draw, and is spared a mode that torch.compile trips over."""
+def comparable(dtype: torch.dtype, on_draw: Callable[[], Any], may_draw: bool = True) -> Iterator[None]:
+    """A model that is taken not to draw is spared a mode, which is slow and which torch.compile trips over.
+
+    In float64 there is a mode in any case, so a draw is always noticed there.
+    """
     with contextlib.ExitStack() as stack:
-        if on_draw:
-            stack.enter_context(_SameDraws(on_draw))
         if dtype == torch.float64:
-            # Entered last and so asked first: its widening must not reach the draws themselves.
-            stack.enter_context(_KeepWide())
+            stack.enter_context(_KeepWide(on_draw))
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
+        elif may_draw:
+            stack.enter_context(_SameDraws(on_draw))
         yield
 
 
@@ -53,21 +56,6 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     return model
 
 
-class _KeepWide(TorchFunctionMode):
-    """Model code asks for float32 to gain precision, which in a float64 run would lose it."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        func = torch.Tensor.double if func is torch.Tensor.float else func
-        # Nearly every operation has nothing to widen, and this runs for each.
-        if not kwargs and torch.dtype not in map(type, args):
-            return func(*args)
-        return func(*map(_widened, args), **{name: _widened(value) for name, value in (kwargs or {}).items()})
-
-
-def _widened(value: Any) -> Any:
-    return torch.float64 if value is torch.float32 else value
-
-
 class _SameDraws(TorchFunctionMode):
     """One seed gives other numbers in another dtype or on another device, so draw as float32 on the CPU."""
 
@@ -89,6 +77,22 @@ class _SameDraws(TorchFunctionMode):
         self._on_draw()
         drawn = func(*args, **kwargs | {"dtype": torch.float32, "device": "cpu"})
         return drawn.to(kwargs.get("device") or "cpu", kwargs.get("dtype") or torch.get_default_dtype())
+
+
+class _KeepWide(_SameDraws):
+    """Model code asks for float32 to gain precision, which in a float64 run would lose it."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        # Nearly every operation has nothing to widen, and this runs for each.
+        if not kwargs and torch.dtype not in map(type, args) and func not in _RANDOM:
+            return func(*args)
+        kwargs = {name: _widened(value) for name, value in (kwargs or {}).items()}
+        return super().__torch_function__(func, types, tuple(map(_widened, args)), kwargs)
+
+
+def _widened(value: Any) -> Any:
+    return torch.float64 if value is torch.float32 else value
 
 
 def _gumbel_softmax(logits: torch.Tensor, tau: float = 1, hard: bool = False, dim: int = -1, **_: Any) -> torch.Tensor:

@@ -8,7 +8,7 @@ variation, and nearly every pair of them. The plain ones come first, so that a f
 
 from typing import NamedTuple
 
-from shardparity.inputs.sizes import LONG, VERY_LONG
+from shardparity.inputs.sizes import LONG, MEDIUM, VERY_LONG
 
 
 class Row(NamedTuple):
@@ -30,7 +30,7 @@ _FORWARD = (
     Row(4, 16, "full-mask far-positions repeat no-labels cache", "repeat"),
     Row(64, 2, "no-mask defaults far-positions num_items_in_batch inputs_embeds return_dict grad-mode"),
     Row(64, 1, "full-mask no-labels far-positions encoder_outputs output_hidden_states cache"),
-    Row(1, 384, "even right-padding far-positions encoder_outputs logits_to_keep output_hidden_states cache"),
+    Row(1, MEDIUM, "even right-padding far-positions encoder_outputs logits_to_keep output_hidden_states cache"),
     Row(8, 128, "left-padding bool-mask far-positions inputs_embeds encoder_outputs num_items_in_batch return_dict"),
     Row(2, 5, "load", "load"),
     Row(1, 2, "no-mask no-labels far-positions inputs_embeds eager"),
@@ -46,7 +46,7 @@ _GRADIENTS = (
     Row(64, 1, "full-mask no-labels far-positions logits_to_keep return_dict use_cache"),
     Row(4, 65, "even right-padding defaults unlabelled shift_labels num_items_in_batch return_dict eval-mode"),
     Row(1, 4, "left-padding no-labels far-positions return_dict use_cache eval-mode"),
-    Row(1, 384, "full-mask no-labels far-positions logits_to_keep eval-mode"),
+    Row(1, MEDIUM, "full-mask no-labels far-positions logits_to_keep eval-mode"),
     Row(1, 13, "no-mask num_items_in_batch return_dict use_cache eval-mode eager"),
     Row(
         1,

@@ -10,7 +10,8 @@ from shardparity.inputs.batch import Batch
 from shardparity.inputs.signature import Signature, is_float
 
 # Each is a little over a size at which code is known to change its way, and a multiple of 128.
-LONG, VERY_LONG = 1152, 2176
+MEDIUM, LONG, VERY_LONG = 384, 1152, 2176
+_WITHOUT_FUSION = {MEDIUM: 192, LONG: MEDIUM, VERY_LONG: LONG}
 _MOST_PATCHES = 32 * 32
 # In a speech model's own steps: a tenth of a second, and half a minute.
 _FEWEST_FRAMES, _MOST_FRAMES = 5, 1536
@@ -46,19 +47,16 @@ class Sizes:
         return min(wanted, self._limits.rows)
 
     def length(self, wanted: int) -> int:
-        if wanted < LONG:
-            return wanted
-        if not self._is_fused:
-            wanted = LONG if wanted > LONG else LONG // 3
+        count = wanted if self._is_fused else _WITHOUT_FUSION.get(wanted, wanted)
         # Each choice is a row of its own.
-        return wanted // 3 if self._signature.task is Task.MULTIPLE_CHOICE else wanted
+        return count // 3 if self._signature.task is Task.MULTIPLE_CHOICE and count >= MEDIUM else count
 
     def with_length(self, batch: Batch, count: int, is_even: bool) -> Batch | None:
         """Sound and pictures grow and shrink with it. Unless `is_even`, a decoder's target is about half as long."""
         signature = self._signature
         most = max(1, self._limits.tokens * signature.replicas // max(signature.replicas, batch.rows))
         source = min(count, most, signature.position_limit or count)
-        is_even = is_even and (self._is_fused or count < LONG // 3)
+        is_even = is_even and (self._is_fused or count < MEDIUM)
         target = source if is_even or count == 1 or "input_ids" not in batch.inputs else source // 2 + 2
         resized = reshaping.with_length(batch, signature.tokens, source, target)
         resized = self._with_picture(resized, count) or self._with_sound(resized, count) or resized

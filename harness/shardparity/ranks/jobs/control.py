@@ -49,6 +49,11 @@ _MADE_UP_BATCHES = 5
 # The other checks use no kernel that these do not.
 _ALSO_ON_THE_CPU = ("forward", "gradients")
 _TRIED_ON_THE_CPU = (*_ALSO_ON_THE_CPU, "generate")
+_MEASURED = (*_TRIED_ON_THE_CPU, "training")
+
+
+class _DrawsError(Exception):
+    """The plain run drew other numbers than the float64 run, so it must be made again."""
 
 
 @dataclass
@@ -56,6 +61,8 @@ class Control:
     """One check of the unsplit model."""
 
     calls: Calls
+    watches_draws: bool
+    """Already in the plain run. Otherwise the float64 run shows whether the model draws random numbers."""
     baselines: list[Baseline] = field(default_factory=list)
     """One for each replica. They are all the same where the replicas train together."""
     stream: list[Batch] = field(default_factory=list)
@@ -104,16 +111,23 @@ class Reference:
         calls = Calls(
             case.check, self.model, self._spec, stream[0] if stream else self.batch, self._replicas, self._settings
         )
+        watches = not self._has_a_float64_run(case)
         while True:
-            control = Control(stream=stream, calls=calls, impossible=dict(impossible or {}))
+            control = Control(calls, watches, stream=stream, impossible=dict(impossible or {}))
             try:
                 if self._take_baselines(case, control, device):
                     return control
+            except _DrawsError:
+                watches = True
             except UnjudgeableError as error:
                 if (call := unkeyed(error.key)[1]) not in control.optional - control.impossible.keys():
                     raise
                 control.impossible[call] = str(error)
             impossible = control.impossible
+
+    def _has_a_float64_run(self, case: Case) -> bool:
+        is_calibrated = self._settings.atol is None and self._settings.rtol is None and case.exact == "float64"
+        return is_calibrated and (case.check in _MEASURED or (case.check == "checkpoint" and not self._trained))
 
     def _take_baselines(self, case: Case, control: Control, device: torch.device | None) -> bool:
         """False if a later replica cannot make a call that the first one made."""
@@ -195,6 +209,8 @@ class Reference:
         subject.is_plain_run = is_plain
         seen: Observation = load_check(case.check).observe(subject)
         control.optional |= subject.optional
+        if subject.has_drawn and not control.watches_draws:
+            raise _DrawsError
         for call in () if is_plain else subject.impossible.keys() - control.impossible.keys():
             raise UnjudgeableError(f"in float64 or with nudged weights: {subject.impossible[call]}", keyed("", call))
         if is_plain:
@@ -234,7 +250,7 @@ class Reference:
             impossible=dict(control.impossible),
             script=control.scripts[replica],
             known=self._known,
-            may_draw=control.draws.get(replica, True),
+            may_draw=control.draws.get(replica, control.watches_draws),
             notes=control.notes,
             methods=self._methods,
             arithmetic=contextlib.nullcontext if device else arithmetic_of(self._settings),

@@ -21,7 +21,7 @@ from shardparity.compare.baseline import runs_of
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.settings import Settings
 from shardparity.matrix import QUICK_PLANS, representatives
-from shardparity.ranks.jobs.control import Control, Reference
+from shardparity.ranks.jobs.control import Reference, _calls_of_run
 from shardparity.session import Session
 
 
@@ -45,16 +45,15 @@ def alone(case: Case, reference: Reference) -> float:
         yield
         seconds += time.process_time() - began
 
-    control = Control(stream=reference._stream(case.microbatches) if trains else [])
+    control = reference.control(case)
     # `roundtrip` is exact, and `checkpoint` has its noise from `training`'s runs, which count once.
     runs = runs_of(torch.float32, torch.float64)[: 1 if case.check in ("roundtrip", "checkpoint") else None]
     for replica in range(1 if trains else case.plan.replicas):
         for run in (*runs, (torch.float32, None)):
             subject = reference._subject(case.check, case.microbatches, control, replica, *run)
-            subject.arithmetic = timed
+            subject.arithmetic, subject.calls = timed, [] if replica else _calls_of_run(subject.calls, *run)
             with mock.patch.object(PlainTrainer, "update", timed()(PlainTrainer.update)):
                 load_check(case.check).observe(subject)
-            control.impossible, control.draws[replica] = subject.impossible, subject.has_drawn
     return seconds
 
 

@@ -68,7 +68,7 @@ def test_a_stopped_run_leaves_its_results_and_nothing_else_and_is_resumed(start,
     before = Run.read(folder / "cut.json")
     assert (before.complete, [result.outcome for result in before.results]) == (False, ["pass", "pass"])
 
-    resumed = shardparity(*call, "--resume")
+    resumed = shardparity(*call, "--resume", varied=True)
     after = Run.read(folder / "cut.json")
     assert (resumed.status, after.complete, after.results[:2]) == (0, True, before.results)
     assert [result.model for result in after.results] == MODELS.split(",")

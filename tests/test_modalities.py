@@ -125,7 +125,7 @@ def test_any_number_of_rows_and_any_batch_of_a_stream(model_type):
     model = build(leading(model_type)).model
     for number, rows in enumerate((1, 2, 5, 64, 3)):
         batch = make_batch(model, leading(model_type), rows=rows, number=number)
-        assert (batch.rows, batch.lacks) == (rows, [])
+        assert (batch.rows, batch.lacks) == (rows, ())
         with torch.no_grad():
             loss = model(**batch.labelled).get("loss")
         assert loss is None or loss.isfinite()

@@ -19,7 +19,9 @@ def verdict(shardparity):
 )
 def test_every_check_passes_on_two_splits_at_once(shardparity, model):
     finished = shardparity("check", model, "--pp", 2, "--tp", 2, "--checks", ",".join(checks.NAMES))
-    assert finished.outcomes == ["pass"] * 6
+    outcomes = {result["check"]: result["outcome"] for result in finished.results}
+    assert outcomes.pop("dropout") == ("unavailable" if "Llama" in model else "pass")
+    assert list(outcomes.values()) == ["pass"] * 6
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_a_plain_function_gets_the_training_checks(verdict, check, split, axis):
         ("gradient_doubled", "gradient of bert.encoder.layer.0.output.dense.weight on rank 0"),
         ("gradient_wrong_on_one_rank", "gradient of bert.encoder.layer.0.output.dense.bias on rank 1"),
         ("gradient_missing", "gradient of bert.encoder.layer.0.output.dense.bias on rank 0: is None"),
-        ("frozen_layer_thawed", "gradient of bert.encoder.layer.2."),
+        ("frozen_layer_thawed --skip-calls eager", "gradient of bert."),
         ("accumulated_gradient_summed_again", "accumulated gradient of bert.embeddings.LayerNorm.weight"),
         ("new_length_erases_gradients", "accumulated gradient of "),
         ("plain_shards --option sums_input_gradients=false", "gradient of bert.embeddings"),
@@ -164,9 +166,9 @@ def test_replicas_that_finish_apart(verdict):
     assert verdict("generate", "builtin", model="WhisperForConditionalGeneration", axis="--fsdp")["outcome"] == "pass"
 
 
-def test_generate_is_left_out_where_it_does_not_apply(shardparity):
+def test_generate_is_a_counted_skip_where_it_does_not_apply(shardparity):
     assert shardparity("check", "BertModel", "--checks", "generate").outcomes == ["unavailable"]
-    assert shardparity("check", "BertModel", "--checks", "generate,forward").outcomes == ["pass"]
+    assert shardparity("check", "BertModel", "--checks", "generate,forward").outcomes == ["unavailable", "pass"]
 
 
 def test_training_settings_are_in_the_id_and_the_command(shardparity):

@@ -10,8 +10,9 @@ from shardparity.catalog.build import build
 from shardparity.catalog.classes import find_class
 from shardparity.catalog.steadying import for_training
 from shardparity.core.calls import KINDS
+from shardparity.core.settings import Settings
 from shardparity.inputs import derived
-from shardparity.inputs.calls import calls_for
+from shardparity.inputs.calls import Calls
 from shardparity.inputs.make import make_batch
 from shardparity.inputs.ties import has_a_near_tie
 
@@ -24,7 +25,7 @@ def made(name, check="forward", replicas=1):
     spec = find_class(name)
     model = build(spec).model
     batch = make_batch(model, spec, replicas=replicas)
-    return model, batch, calls_for(check, model, spec, batch, replicas, ()).made
+    return model, batch, Calls(check, model, spec, batch, replicas, Settings()).made
 
 
 def call_of(kind, name=LLAMA, *more):
@@ -42,9 +43,10 @@ def reaches(model, arguments, changed, watched):
     return not torch.equal(first, second)
 
 
+@pytest.mark.parametrize("check", ["forward", "gradients"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_calls_words_are_true_of_its_batch(name):
-    for call in made(name)[2]:
+def test_a_calls_words_are_true_of_its_batch(name, check):
+    for call in made(name, check)[2]:
         inputs, words = call.batch.inputs, call.words
         mask, ids = inputs.get("attention_mask"), inputs.get("input_ids", inputs.get("decoder_input_ids"))
         assert call.batch.rows == int(re.match(r"\d+", words.replace("one row", "1"))[0])
@@ -52,7 +54,7 @@ def test_a_calls_words_are_true_of_its_batch(name):
             assert ids.shape[-1] == int(length[1])
         if size := re.search(r"(\d+) by (\d+) pixels", words):
             assert inputs["pixel_values"].shape[-2:] == (int(size[1]), int(size[2]))
-        if "no mask" in words and "encoder_outputs" not in words:
+        if "no mask" in words:
             assert mask is None
         elif "all ones" in words:
             assert mask.all()
@@ -60,8 +62,8 @@ def test_a_calls_words_are_true_of_its_batch(name):
             assert (mask[..., -1].all(), mask[..., 0].all()) == (True, False)
         elif "on the right" in words:
             assert (mask[..., 0].all(), mask[..., -1].all()) == (True, False)
-        assert not ("no labels" in words and call.batch.labels)
-        assert ("inputs_embeds" in words) == ("inputs_embeds" in inputs)
+        assert not (", no labels" in words and call.batch.labels)
+        assert ("inputs_embeds" in words) == any(key.endswith("inputs_embeds") for key in inputs)
         assert all(kind in KINDS or kind.isidentifier() for kind in call.kinds)
 
 
@@ -91,6 +93,30 @@ def test_tokens_on_a_cache_continue_its_text():
 @pytest.mark.parametrize(("name", "highest"), [(LLAMA, 8199), ("BertModel", 511), ("RobertaModel", 509)])
 def test_far_positions_reach_the_models_limit(name, highest):
     assert call_of("far-positions", name).batch.inputs["position_ids"].max() == highest
+
+
+def test_shifted_labels_are_as_many_as_the_models_own_and_not_the_same():
+    labelled = call_of("unlabelled", LLAMA, "gradients").batch.labelled
+    own, given = labelled["labels"][:, 1:], labelled["shift_labels"]
+    assert torch.equal(own >= 0, given[:, :-1] >= 0)
+    assert (given[:, -1] < 0).all()
+    assert not torch.equal(own, given[:, :-1])
+
+
+def test_the_halves_of_a_call_have_all_its_variations_between_them():
+    spec, (model, batch, _) = find_class(LLAMA), made(LLAMA)
+    calls = Calls("gradients", model, spec, batch, 1, Settings())
+    call = next(call for call in calls.made if {"frozen", "many-rows"} <= set(call.kinds))
+    first, second = (set(half.kinds) - {"few-rows"} for half in calls.halves(call))
+    assert (first | second, first & second) == (set(call.kinds), {"frozen"})
+
+
+def test_a_large_model_gets_every_kind_in_small_calls(monkeypatch):
+    spec, (model, batch, tiny) = find_class(LLAMA), made(LLAMA)
+    monkeypatch.setattr("shardparity.inputs.sizes._LARGE_MODEL", 0)
+    calls = Calls("forward", model, spec, batch, 1, Settings()).made
+    assert {kind for call in calls for kind in call.kinds} == {kind for call in tiny for kind in call.kinds}
+    assert max(call.batch.inputs["input_ids"].numel() for call in calls if "input_ids" in call.batch.inputs) <= 64
 
 
 def test_one_replica_gets_no_labels():

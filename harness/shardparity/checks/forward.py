@@ -3,6 +3,7 @@
 import inspect
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -61,7 +62,7 @@ class _Caller:
         self._is_eager = compat.attention_implementation(model) == "eager"
         self._cache_name = compat.cache_argument(model) if subject.task.decodes else None
         self._on_a_cache = without_router_loss(model)
-        self._attention = compat.attention_implementation(model)
+        self._fields: list[str] = []
         self._twin = subject.split(model)
 
     def with_states(self, *kinds: str) -> None:
@@ -91,7 +92,8 @@ class _Caller:
             self._load_other_weights()
         with subject.running(), torch.set_grad_enabled("grad-mode" in call.kinds):
             output = self._twin(*positional, **arguments)
-        self._record(call, group, output, call.batch.labelled)
+        self._fields = self._fields or (list(output) if isinstance(output, Mapping) else [])
+        self._record(call, group, self._by_name(output) if "return_dict" in call.kinds else output, call.batch.labelled)
         seen.main = seen.main or main_value(seen.values)
         seen.absent = seen.absent or (not seen.calls and output is None and subject.may_be_silent())
         self._record_overwritten(call, group, given)
@@ -115,6 +117,11 @@ class _Caller:
             words = f"{'one token' if count == 1 else f'{count} tokens'} on the cache of {first.words}"
             call = Call(words, Batch(inputs), kinds + ("cached-chunk",) * (count > 1))
             output = self._subject.optionally(self._seen, call, partial(self.run, group="next_step", **more))
+
+    def _by_name(self, output: Any) -> Any:
+        """A tuple under the names that the usual call gave its values, since expectations go by those."""
+        is_named = isinstance(output, tuple) and len(output) == len(self._fields)
+        return dict(zip(self._fields, output, strict=True)) | {"tuple": True} if is_named else output
 
     def _caching(self, wanted: bool) -> Arguments:
         return {"use_cache": wanted} if "use_cache" in self._takes else {}

@@ -37,20 +37,24 @@ def padded(batch: Batch, tokens: Tokens, side: str) -> Batch | None:
     """Every row but the first is cut short. A decoder's targets are padded on the right in any case."""
     if (name := _series_name(batch)) and "attention_mask" in batch.inputs and side == "right":
         series = batch.inputs[name]
-        mask = ragged_mask(*series.shape[:2])
+        mask = uneven_mask(*series.shape[:2])
         cut = series * mask.view(*mask.shape, *[1] * (series.ndim - 2))
         batch = replace(batch, inputs=batch.inputs | {name: cut, "attention_mask": mask})
     elif _ids(batch, "") is None or "attention_mask" not in batch.inputs:
         return None
     for prefix in ("", "decoder_"):
         if (ids := _ids(batch, prefix)) is not None and f"{prefix}attention_mask" in batch.inputs:
-            rows, length = ids.numel() // ids.shape[-1], ids.shape[-1]
-            # A lone row must not be the full one.
-            mask = ragged_mask(rows + 1, length)[slice(1, None) if rows == 1 else slice(rows)]
+            length = ids.shape[-1]
+            mask = uneven_mask(ids.numel() // length, length)
             if _has_placeholders(ids, tokens):
                 mask = F.pad(mask[:, -3:], (length, 0), value=1)
             batch = _rearranged(batch, prefix, mask.flip(1) if side == "left" and not prefix else mask, tokens)
     return batch
+
+
+def uneven_mask(rows: int, length: int) -> torch.Tensor:
+    """The first row is full, unless it is alone."""
+    return ragged_mask(rows, length) if rows > 1 else ragged_mask(2, length)[1:]
 
 
 def with_duration(batch: Batch, factor: float) -> Batch | None:

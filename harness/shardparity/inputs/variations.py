@@ -11,7 +11,7 @@ from shardparity import compat
 from shardparity.catalog.steadying import batch_norms, routers
 from shardparity.core.spec import Task
 from shardparity.inputs import arguments, derived, reshaping
-from shardparity.inputs.batch import IGNORED, Batch, ragged_mask
+from shardparity.inputs.batch import IGNORED, Batch
 from shardparity.inputs.signature import Signature, is_float
 from shardparity.inputs.sizes import Sizes
 
@@ -77,7 +77,7 @@ def _padded(side: str, signature: Signature, batch: Batch) -> Batch | None:
     height, width = batch.inputs["pixel_values"].shape[-2:]
     # Some of a picture's patches are masked. They follow one token for the class, or two.
     leading = sum(name.endswith(("cls_token", "distillation_token")) for name, _ in signature.model.named_parameters())
-    mask = ragged_mask(batch.rows + 1, leading + (height // patch) * (width // patch))[1:]
+    mask = reshaping.uneven_mask(batch.rows, leading + (height // patch) * (width // patch))
     return signature.adding(batch, attention_mask=mask)
 
 

@@ -105,7 +105,7 @@ def test_a_call_that_the_unsplit_model_cannot_make_is_counted(shardparity):
 
 
 def test_an_expectation_holds_whichever_calls_show_its_value(verdict, folder):
-    entry = 'case = "*"\noutcome = "mismatch"\nvalues = ["logits"]\nreason = "known"'
+    entry = 'case = "*"\noutcome = "mismatch"\nvalues = ["logits", "loss"]\nreason = "known"'
     (folder / "known.toml").write_text(f"[[expect]]\n{entry}\n")
     assert verdict("embeddings_summed_again", "forward", "--expectations", "known.toml")["expectation"] == "known"
 

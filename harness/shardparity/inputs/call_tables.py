@@ -26,7 +26,9 @@ _FORWARD = (
     Row(2, 32, "packed shift_labels grad-mode", "packed"),
     Row(2, 9, "4d-mask", "4d-mask"),
     Row(2, 13, "text-only", "text-only"),
-    Row(2, 11, "right-padding no-mask is_causal encoder_hidden_states perm_mask head_mask switches positional"),
+    Row(2, 11, "right-padding no-mask is_causal encoder_hidden_states perm_mask head_mask switches"),
+    # Alone, since a hook that reads `input_ids` by name sees nothing of this call.
+    Row(2, 3, "positional", "positional"),
     Row(4, 16, "full-mask far-positions repeat no-labels cache", "repeat"),
     Row(64, 2, "no-mask defaults far-positions num_items_in_batch inputs_embeds return_dict grad-mode"),
     Row(64, 1, "full-mask no-labels far-positions encoder_outputs output_hidden_states cache"),

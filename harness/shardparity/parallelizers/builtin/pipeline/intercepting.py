@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from shardparity import compat
 from shardparity.catalog.units import Units
@@ -58,8 +59,13 @@ def as_plain_code(functions: Iterable[Function]) -> Iterator[None]:
 
 
 def _record(function: Function, *args: Any) -> Any:
+    lists = [(each, len(each)) for each in args if isinstance(each, list)]
     with _KeepRecording():
-        return function.forward(torch.autograd.function.FunctionCtx(), *args)
+        result = function.forward(torch.autograd.function.FunctionCtx(), *args)
+    # Only the function's result carries gradients, and not the hidden states that it appends to a list.
+    for each, before in lists:
+        each[before:] = tree_map_only(torch.Tensor, torch.Tensor.detach, each[before:])
+    return result
 
 
 class _KeepRecording(TorchFunctionMode):

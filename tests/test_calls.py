@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-LLAMA, BERT = "LlamaForCausalLM", "BertForMaskedLM"
+LLAMA, BERT, LLAVA = "LlamaForCausalLM", "BertForMaskedLM", "LlavaForConditionalGeneration"
 
 
 @pytest.fixture
@@ -29,6 +29,12 @@ def verdict(shardparity):
         (LLAMA, "--fsdp", "frequencies_rounded --dtype bfloat16", "forward", "positions up to"),
         (LLAMA, "--fsdp", "weight_kept_until_backward", "forward", "after load_state_dict"),
         (LLAMA, "--tp", "last_chunk_of_the_loss_lost", "gradients", "1152 tokens"),
+        (LLAMA, "--tp", "angles_under_autocast --dtype bfloat16", "forward", "under autocast"),
+        (LLAVA, "--fsdp", "one_picture_a_row", "forward", "two pictures"),
+        (LLAVA, "--fsdp", "feature_layer_not_passed_on", "forward", "vision_feature_layer=-1"),
+        (LLAMA, "--tp", "one_buffer_for_activations", "gradients", "two forward passes"),
+        (LLAMA, "--tp", "embeddings_detached", "gradients", "the inputs' gradients"),
+        (LLAMA, "--tp", "penalty_not_passed_on", "generate", "penalties"),
         (LLAMA, "--tp", "generation_config_reset", "generate", "generation config"),
     ],
 )
@@ -60,6 +66,21 @@ def test_the_usual_calls_hide_nothing_behind_a_coincidence(verdict, model, axis,
     assert (result["outcome"], result["findings"][0]["value"][: len(value)]) == ("mismatch", value)
 
 
+def test_what_is_kept_for_inference_must_follow_the_optimizer(verdict):
+    assert verdict("head_copied_for_inference", "training")["message"].startswith("evaluation loss")
+
+
+def test_hidden_states_are_asked_for_in_training_too(verdict):
+    result = verdict("no_states_in_training", "gradients")
+    assert (result["outcome"], "is missing" in result["message"]) == ("mismatch", True)
+    assert "output_hidden_states" in result["message"]
+
+
+def test_master_weights_are_weighed_against_master_weights(verdict):
+    evidence = verdict("right", "training", "--dtype", "bfloat16")["evidence"]
+    assert max(evidence["rank_bytes"]) < evidence["whole_bytes"]
+
+
 def test_a_checkpoint_is_loaded_into_a_twin_that_has_run(verdict):
     assert verdict("weight_kept_until_backward", "checkpoint", axis="--fsdp")["message"].startswith("resumed loss")
 
@@ -71,6 +92,7 @@ def test_a_checkpoint_is_loaded_into_a_twin_that_has_run(verdict):
         (LLAMA, "--fsdp", "frequencies_rounded --dtype bfloat16 --option is_wrong=false", "forward"),
         ("Qwen3ForCausalLM", "--tp", "queries_cut_by_the_hidden_size --option is_wrong=false", "forward"),
         (LLAMA, "--tp", "right", "generate"),
+        (LLAVA, "--fsdp", "whole_model_sharded", "forward"),
         ("ResNetModel", "--fsdp", "whole_model_sharded", "training"),
         ("sometimes_wrong:adapted", "--tp", "adapter_split", "gradients"),
     ],
@@ -105,9 +127,10 @@ def test_a_call_that_the_unsplit_model_cannot_make_is_counted(shardparity):
 
 
 def test_an_expectation_holds_whichever_calls_show_its_value(verdict, folder):
-    entry = 'case = "*"\noutcome = "mismatch"\nvalues = ["logits", "loss"]\nreason = "known"'
+    entry = 'case = "*"\noutcome = "mismatch"\nvalues = ["loss"]\nreason = "known"'
     (folder / "known.toml").write_text(f"[[expect]]\n{entry}\n")
-    assert verdict("embeddings_summed_again", "forward", "--expectations", "known.toml")["expectation"] == "known"
+    result = verdict("count_not_passed_on", "forward", "--expectations", "known.toml", axis="--fsdp")
+    assert (result["expectation"], len({each["call"] for each in result["findings"]}) > 1) == ("known", True)
 
 
 def test_a_model_that_ran_without_its_images_did_not_pass(shardparity):

@@ -108,7 +108,7 @@ def test_the_halves_of_a_call_have_all_its_variations_between_them():
     calls = Calls("gradients", model, spec, batch, 1, Settings())
     call = next(call for call in calls.made if {"frozen", "many-rows"} <= set(call.kinds))
     first, second = (set(half.kinds) - {"few-rows"} for half in calls.halves(call))
-    assert (first | second, first & second) == (set(call.kinds), {"frozen"})
+    assert (first | second, first & second) == (set(call.kinds), {"frozen", "no-labels"})
 
 
 def test_a_large_model_gets_every_kind_in_small_calls(monkeypatch):
@@ -129,8 +129,22 @@ def test_pictures_keep_their_placeholders_in_every_call_and_in_prompts():
     count = int((batch.inputs["input_ids"][0] == model.config.image_token_id).sum())
     every = [derived.prompts(batch.inputs, 0), *(call.batch.inputs for call in calls)]
     for inputs in (inputs for inputs in every if "input_ids" in inputs):
-        assert ((inputs["input_ids"] == model.config.image_token_id).sum(1) == count).all()
+        pictures = len(inputs.get("pixel_values", inputs["input_ids"])) // len(inputs["input_ids"])
+        assert ((inputs["input_ids"] == model.config.image_token_id).sum(1) == count * pictures).all()
     assert "pixel_values" in every[0]
+
+
+def test_a_row_gets_two_different_pictures():
+    inputs = call_of("several-images", "LlavaForConditionalGeneration").batch.inputs
+    assert len(inputs["pixel_values"]) == 2 * len(inputs["input_ids"])
+    assert not torch.equal(*inputs["pixel_values"][:2])
+
+
+@pytest.mark.parametrize("name", ["ViTModel", "LlavaForConditionalGeneration", "Wav2Vec2ForCTC", "WhisperModel"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_no_picture_or_sound_fits_a_narrow_dtype(name, dtype):
+    (values,) = (each for each in made(name)[1].inputs.values() if each.is_floating_point())
+    assert (values.to(dtype) != values).float().mean() > 0.5
 
 
 def test_a_long_call_has_no_near_tie_among_its_experts():

@@ -39,6 +39,7 @@ def without(name):
 
 count_not_passed_on = without("num_items_in_batch")
 patches_not_passed_on = without("pixel_values")
+feature_layer_not_passed_on = without("vision_feature_layer")
 
 
 @rewriting
@@ -56,7 +57,7 @@ def embeddings_summed_again(given):
 @rewriting
 def one_position_for_a_chunk(given):
     cache = given.get("cache") or given.get("past_key_values")
-    if cache is not None and (filled := cache.get_seq_length()) and given["input_ids"].shape[1] > 1:
+    if cache is not None and (filled := cache.get_seq_length()) and "input_ids" in given:
         given["position_ids"] = given["input_ids"] * 0 + filled
     return given
 
@@ -74,6 +75,80 @@ def refuses_one_row(given):
     if "input_ids" in given and len(given["input_ids"]) == 1:
         raise ValueError("each rank needs a row")
     return given
+
+
+@rewriting
+def no_states_in_training(given):
+    return given | ({"output_hidden_states": False} if torch.is_grad_enabled() else {})
+
+
+@rewriting
+def embeddings_detached(given):
+    return given | {name: given[name].detach() for name in given.keys() & {"inputs_embeds"}}
+
+
+@rewriting
+def one_picture_a_row(given):
+    if given.keys() >= {"input_ids", "pixel_values"}:
+        count = len(given["pixel_values"]) // len(given["input_ids"])
+        given["pixel_values"] = given["pixel_values"][::count].repeat_interleave(count, 0)
+    return given
+
+
+def one_buffer_for_activations(model, mesh):
+    """The next call writes over what the backward pass of this one will read."""
+    kept = {}
+
+    def hook(_, args):
+        buffer = kept.setdefault(args[0].shape, torch.empty_like(args[0]))
+        buffer.data.copy_(args[0])
+        return _Through.apply(args[0], buffer)
+
+    model.lm_head.register_forward_pre_hook(hook)
+    return right(model, mesh)
+
+
+class _Through(torch.autograd.Function):
+    @staticmethod
+    def forward(_, __, buffer):
+        return buffer.data
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient, None
+
+
+def head_copied_for_inference(model, mesh):
+    head, kept = model.lm_head, []
+
+    def forward(states):
+        kept[:] = kept or ([] if head.training else [head.weight.detach().clone()])
+        return nn.functional.linear(states, head.weight if head.training else kept[0], head.bias)
+
+    head.forward = forward
+    return right(model, mesh)
+
+
+def penalty_not_passed_on(model, mesh):
+    own = model.generate
+
+    def generate(repetition_penalty=None, **given):
+        torch.manual_seed(0)
+        return own(**given)
+
+    model.generate = generate
+    return right(model, mesh)
+
+
+def angles_under_autocast(model, mesh):
+    rotary = model.model.rotary_emb
+
+    def forward(states, position_ids):
+        angles = (position_ids[..., None].float() @ rotary.inv_freq[None]).float().repeat(1, 1, 2)
+        return angles.cos().to(states.dtype), angles.sin().to(states.dtype)
+
+    rotary.forward = forward
+    return right(model, mesh)
 
 
 def sees_the_future(model, mesh):

@@ -1,5 +1,6 @@
 """The split model's whole output, on every rank, is the unsplit model's."""
 
+import contextlib
 import inspect
 import re
 import warnings
@@ -26,7 +27,7 @@ from shardparity.inputs.calls import Call
 from shardparity.inputs.derived import continued
 
 _CHUNK = 3
-_LONGER_CHUNK = 8
+_LONGER_CHUNK = 128
 _EXTRAS = ("output_hidden_states", "output_attentions")
 
 
@@ -77,7 +78,8 @@ class _Caller:
     def vary(self, call: Call) -> None:
         output = self._subject.optionally(self._seen, call, self.run)
         if "cache" in call.kinds and "repeat" not in call.kinds and not self._seen.waived:
-            self._continue(call, call.batch, output, (_LONGER_CHUNK if "long" in call.kinds else _CHUNK, 1))
+            is_long = "long" in call.kinds and self._subject.is_tiny
+            self._continue(call, call.batch, output, (_LONGER_CHUNK if is_long else _CHUNK, 1))
 
     def run(self, call: Call, group: str = "", **more: Any) -> Any:
         subject, seen = self._subject, self._seen
@@ -90,7 +92,10 @@ class _Caller:
         positional = [arguments.pop(self._takes[0])] if is_first else []
         if "load" in call.kinds:
             self._load_other_weights()
-        with subject.running(), torch.set_grad_enabled("grad-mode" in call.kinds):
+        # The run that measures the noise is wider, and stays so.
+        is_cast = "autocast" in call.kinds and subject.dtype.itemsize < 4
+        casting = torch.autocast(subject.device.type, subject.dtype) if is_cast else contextlib.nullcontext()
+        with subject.running(), casting, torch.set_grad_enabled("grad-mode" in call.kinds):
             output = self._twin(*positional, **arguments)
         self._fields = self._fields or (list(output) if isinstance(output, Mapping) else [])
         self._record(call, group, self._by_name(output) if "return_dict" in call.kinds else output, call.batch.labelled)

@@ -35,6 +35,17 @@ _SEARCHES: dict[str, dict[str, Any]] = {
     "beam": {"use_cache": True, "num_beams": 2, "early_stopping": True},
     "sampled": {"use_cache": True, "do_sample": True},
 }
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # On an accelerator, transformers would compile the model for a static cache.
+    "static-cache": {"cache_implementation": "static", "disable_compile": True},
+    "search-settings": {
+        "repetition_penalty": 1.7,
+        "no_repeat_ngram_size": 2,
+        "suppress_tokens": [11],
+        "bad_words_ids": [[12]],
+        "sequence_bias": [[[13], 1.5]],
+    },
+}
 
 
 def observe(subject: Subject) -> Observation:
@@ -78,9 +89,8 @@ class _Generator:
             raise UnsupportedError("the parallel model has no generate()")
 
     def vary(self, call: Call) -> None:
-        # On an accelerator, transformers would compile the model for a static cache.
-        static = {"cache_implementation": "static", "disable_compile": True} if "static-cache" in call.kinds else {}
-        self.search("greedy", {"use_cache": True} | static, call)
+        options = {name: value for kind in call.kinds for name, value in _OPTIONS.get(kind, {}).items()}
+        self.search("greedy", {"use_cache": True} | options, call)
 
     def search(self, name: str, options: dict[str, Any], call: Call) -> None:
         options = options | {"use_cache": options["use_cache"] and self.has_cache}

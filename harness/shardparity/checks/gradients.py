@@ -15,13 +15,18 @@ from shardparity.compare.observation import Observation
 from shardparity.core.calls import keyed
 from shardparity.core.errors import UnavailableError, some_of
 from shardparity.inputs.calls import Call
+from shardparity.inputs.variations import DIFFERENTIABLE
 from shardparity.parallelizers.training.results import Losses
 
 _PASSES = 2
+# A parallelizer's own trainer calls the model, once for each backward pass, and may send its inputs away.
+_BY_OUR_TRAINER = {"two-forwards", "input-gradient"}
 
 
 def observe(subject: Subject) -> Observation:
     model, seen = prepare(subject), Observation()
+    if "trainer" in subject.methods:
+        subject.calls = [call for call in subject.calls if _BY_OUR_TRAINER.isdisjoint(call.kinds)]
     eager = subject.eager_copy() if _calls(subject, "eager") else None
     frozen = None if subject.skips("frozen") else copy_of(model)
     used = _with_every_weight(subject, _learner(subject, model), seen)
@@ -79,9 +84,14 @@ def _learner(subject: Subject, model: nn.Module) -> Learner:
 def _one_pass(subject: Subject, learner: Learner, seen: Observation, used: set[str], call: Call) -> None:
     """`used` are the weights that must get a gradient."""
     learner.clear_gradients()
-    with learner.in_eval_mode() if "eval-mode" in call.kinds else contextlib.nullcontext():
-        losses = learner.backward(subject.dealt([call.batch]))
+    microbatches = subject.dealt([call.batch])
+    names = sorted(microbatches[0].keys() & DIFFERENTIABLE) if "input-gradient" in call.kinds else []
+    inputs = {name: microbatches[0][name].requires_grad_() for name in names}
+    mode = learner.in_eval_mode() if "eval-mode" in call.kinds else contextlib.nullcontext()
+    with mode, learner.calling_twice() if "two-forwards" in call.kinds else contextlib.nullcontext():
+        losses = learner.backward(microbatches)
     gradients = learner.gradients()
+    gradients |= {name: each.grad for name, each in inputs.items() if each.grad is not None}
     if subject.is_reference:
         # DDP refuses such a call, unless it is told to expect one.
         unused = sorted(name for name in used if gradients[name] is None)

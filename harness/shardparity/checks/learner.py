@@ -17,11 +17,12 @@ from shardparity.core.calls import keyed
 from shardparity.core.errors import MissingError
 from shardparity.core.plan import Plan
 from shardparity.core.training import Training
-from shardparity.inputs.batch import Arguments
+from shardparity.inputs.batch import Arguments, Batch
 from shardparity.parallelizers.training.results import Losses, Update
 from shardparity.parallelizers.training.weights import Weights, local
 
 OVERFLOWING_STEP = 1
+_REQUESTS = ("output_hidden_states", "output_attentions")
 
 
 class Learner:
@@ -36,7 +37,7 @@ class Learner:
         self.weights = Weights(self.twin, self._places, subject.is_distributed(plan))
         self._label_names = subject.batch.labels.keys() or {"labels"}
         self.dtypes_computed: set[torch.dtype] = set()
-        self.gradients_kept = 0
+        self.gradients_kept, self._calls_twice = 0, False
         self.restart(subject.settings.training)
 
     def restart(self, training: Training) -> None:
@@ -51,14 +52,29 @@ class Learner:
         )
 
     def _objective(self, output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
-        """A twin that drops the model's loss is not trained on something else in its place."""
-        has_loss, subject = loss_in(output, inputs) is not None, self._subject
-        key = f"has a loss for {sorted(inputs.keys() & {*self._label_names, 'return_dict'})}"
+        """A twin that drops the model's loss, or a further output that was asked for, does not train without it."""
+        subject, returned = self._subject, ["loss"] * (loss_in(output, inputs) is not None)
+        # A parallelizer with its own trainer may be a pipeline, whose last stage knows no other's states.
+        if "trainer" not in subject.methods and any(map(inputs.get, _REQUESTS)):
+            returned += _further_outputs(output)
+        key = f"returns for {sorted(inputs.keys() & {*self._label_names, 'return_dict', *_REQUESTS})}"
         if subject.is_reference:
-            subject.script.setdefault(key, has_loss)
-        elif subject.script.get(key) and not has_loss and output is not None:
-            raise MissingError("loss", "is missing; the unsplit model returns one", dist.get_rank())
-        return objective(output, inputs)
+            subject.script.setdefault(key, returned)
+        elif output is not None and (lost := [name for name in subject.script.get(key, ()) if name not in returned]):
+            raise MissingError(lost[0], "is missing; the unsplit model returns one", dist.get_rank())
+        if not self._calls_twice:
+            return objective(output, inputs)
+        others = Batch(dict(inputs), flat=subject.batch.flat.intersection(inputs)).rolled(1).inputs
+        return objective(output, inputs) + objective(self.twin(**others), others)
+
+    @contextlib.contextmanager
+    def calling_twice(self) -> Iterator[None]:
+        """As for a preference or a contrastive loss. The second call has the rows in another order."""
+        self._calls_twice = True
+        try:
+            yield
+        finally:
+            self._calls_twice = False
 
     def backward(self, microbatches: Sequence[Arguments]) -> Losses:
         with self._subject.running(training=True):
@@ -156,6 +172,13 @@ class Learner:
         each = Measured(numbers(every).nan_to_num(0.0), kind=kind, is_later=True)
         seen.values[keyed(f"{name} of each micro-batch", call)] = each
         seen.values[keyed(name, call)] = Measured(means, kind=kind, by_step=True, is_later=is_later)
+
+
+def _further_outputs(output: Any) -> list[str]:
+    if isinstance(output, tuple):
+        return [f"output[{place}]" for place in range(len(output))]
+    names = output if isinstance(output, Mapping) else ()
+    return [f"states.{name}" for name in names if name.endswith(("hidden_states", "attentions"))]
 
 
 def numbers(values: Sequence[float]) -> torch.Tensor:

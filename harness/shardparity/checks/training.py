@@ -23,8 +23,12 @@ def observe(subject: Subject) -> Observation:
     model = prepare(subject)
     second, buffers = None if subject.skips("frozen") else copy_of(model), Buffers(model)
     # Each replica keeps batch statistics of its own, which the one unsplit model cannot.
-    keeps_statistics = bool(batch_norms(model))
+    evaluates = not (batch_norms(model) and subject.replicas > 1)
     learner = Learner(subject, model, mixed=True)
+    if evaluates and not (subject.is_reference or subject.skips("mode-switch")):
+        # Whatever the twin keeps from this for inference is stale after the steps.
+        with subject.running():
+            learner.trainer.evaluate(subject.microbatches(0, 1))
 
     losses, updates = zip(*(learner.step(number) for number in range(training.steps)), strict=True)
     learner.record_losses(seen, "loss", losses)
@@ -38,7 +42,7 @@ def observe(subject: Subject) -> Observation:
         learner.record(seen, kind, values)
     buffers.record(subject, learner, seen)
     subject.keep(seen)
-    if not (keeps_statistics and subject.replicas > 1):
+    if evaluates:
         with subject.running():
             evaluated = learner.trainer.evaluate(subject.microbatches(0, 2))
         learner.record_losses(seen, "evaluation loss", [evaluated], is_later=True)

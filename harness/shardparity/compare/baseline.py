@@ -1,5 +1,6 @@
 """The unsplit model's observation, with a standard for each of its float values."""
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -32,8 +33,12 @@ class Baseline:
 
     def completed_by(self, other: "Baseline") -> "Baseline":
         """With the values of the calls that were made for `other` alone, since they would come out the same."""
-        seen = replace(other.observation, values=other.observation.values | self.observation.values)
-        return Baseline(seen, other.standards | self.standards)
+        own, theirs = self.observation, other.observation
+        # A call of its own may have fewer values, such as one for each of its rows' pictures.
+        is_kept = [key in own.values or unkeyed(key)[1] not in own.calls for key in theirs.values]
+        values = dict(itertools.compress(theirs.values.items(), is_kept)) | own.values
+        standards = {key: standard for key, standard in other.standards.items() if key in values} | self.standards
+        return Baseline(replace(theirs, values=values, parts=[sum(is_kept[:end]) for end in theirs.parts]), standards)
 
 
 def runs_of(dtype: torch.dtype, exact: torch.dtype) -> list[tuple[torch.dtype, int | None]]:

@@ -14,9 +14,10 @@ KINDS = (
     *("one-row", "few-rows", "many-rows"),
     *("one-token", "short", "long"),
     *("no-mask", "full-mask", "left-padding", "right-padding", "bool-mask", "4d-mask", "packed"),
-    *("defaults", "text-only", "positional", "far-positions", "unlabelled", "unused-experts"),
-    *("cache", "cached-chunk", "static-cache", "generation-config"),
-    *("sdpa", "eager", "frozen", "grad-mode", "eval-mode", "mode-switch", "repeat", "load"),
+    *("defaults", "text-only", "several-images", "positional", "far-positions"),
+    *("no-labels", "unlabelled", "unused-experts", "two-forwards", "input-gradient"),
+    *("cache", "cached-chunk", "static-cache", "generation-config", "search-settings"),
+    *("sdpa", "eager", "autocast", "frozen", "grad-mode", "eval-mode", "mode-switch", "repeat", "load"),
 )
 """An optional argument of the model is a kind too, under its own name."""
 _SEPARATOR = " @ "

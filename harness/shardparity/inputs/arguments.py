@@ -29,13 +29,21 @@ def unused(signature: Signature) -> list[str]:
 
 
 def switches(signature: Signature) -> dict[str, bool | float]:
-    """The arguments that nothing is known of, but for which any flag or number will do. None keeps its default."""
-    parameters = (signature.parameters[name] for name in unused(signature) if name not in MAKERS)
-    return {
-        each.name: each.default / 2 if type(each.default) is float else not each.default
-        for each in parameters
-        if type(each.default) in (bool, float) or _is_an_unset_flag(each)
-    }
+    """The arguments that nothing is known of, but for which another flag or number will do."""
+    values = {name: _other_value(signature, name) for name in unused(signature) if name not in MAKERS}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _other_value(signature: Signature, name: str) -> bool | float | None:
+    parameter = signature.parameters[name]
+    if type(parameter.default) is float:
+        return parameter.default / 2
+    if type(parameter.default) is bool or _is_an_unset_flag(parameter):
+        return not parameter.default
+    # It stands in for the config's number, as `vision_feature_layer` does.
+    if type(own := getattr(getattr(signature.model, "config", None), name, None)) is int:
+        return -2 if own == -1 else own + 1
+    return None
 
 
 def _is_an_unset_flag(parameter: inspect.Parameter) -> bool:

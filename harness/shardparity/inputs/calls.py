@@ -20,7 +20,7 @@ from shardparity.inputs.variations import Variation
 
 _TRIES = 5
 # These say which split makes the call, and on what, so they go with both halves of it.
-_MANNERS = ("", "eager", "frozen", "load")
+_MANNERS = ("no-labels", "eager", "frozen", "load")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Calls:
             *([] if wants_an_eager_copy(model, spec.is_tiny, settings) else ["eager"]),
         }
         self._skipped |= set() if settings.extra_outputs else {"output_hidden_states", "output_attentions"}
+        self._skipped |= {"autocast"} if settings.dtype == "float32" else set()
         for row in TABLES[check]:
             self._add(row)
         if check == "forward" and not settings.skip_calls:
@@ -93,7 +94,7 @@ class Calls:
 
     def _from(self, batch: Batch, wanted: Sequence[Variation]) -> Call | None:
         """With those of the variations that are not skipped, and that the model has."""
-        wanted = [each for each in wanted if not (each.kind and is_skipped(each.kind, self._skipped))]
+        wanted = [each for each in wanted if not is_skipped(each.kind, self._skipped)]
         is_a_copys = any(each.kind == "eager" for each in wanted)
         applied, words = [], []
         for variation in wanted:
@@ -104,6 +105,6 @@ class Calls:
                 applied.append(variation)
                 words.append(variation.words or reshaping.lengths_of(batch.inputs))
         words += [self._attention] if self._attention and not is_a_copys else []
-        call = Call(", ".join(words), batch, tuple(each.kind for each in applied if each.kind))
+        call = Call(", ".join(words), batch, tuple(each.kind for each in applied))
         self._applied[call.words] = applied
         return call if call.kinds else None

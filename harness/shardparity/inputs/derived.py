@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 from shardparity.inputs.batch import IGNORED, Arguments
 
 _PROMPT_LENGTHS = (6, 3, 5, 4, 2)
-_FOR_EVERY_STEP = ("logits_to_keep", "output_hidden_states")
+_FOR_EVERY_STEP = ("logits_to_keep", "output_hidden_states", "output_attentions")
 
 
 def packed(inputs: Arguments) -> Arguments:
@@ -39,15 +39,16 @@ def far_positions(ids: torch.Tensor, limit: int) -> torch.Tensor:
 
 def continued(inputs: Arguments, count: int) -> Arguments:
     """The arguments that follow `inputs` on their cache, with that many new tokens."""
-    prefix = "decoder_" if "decoder_input_ids" in inputs else ""
-    ids, mask = inputs[f"{prefix}input_ids"], inputs.get(f"{prefix}attention_mask")
+    prefix = "decoder_" if inputs.keys() & {"decoder_input_ids", "decoder_inputs_embeds"} else ""
+    text = f"{prefix}inputs_embeds" if f"{prefix}inputs_embeds" in inputs else f"{prefix}input_ids"
+    tokens, mask = inputs[text], inputs.get(f"{prefix}attention_mask")
     step = {name: value for name, value in inputs.items() if prefix or name in _FOR_EVERY_STEP}
-    new = step[f"{prefix}input_ids"] = ids[:, (torch.arange(count) + ids.shape[1] // 3) % ids.shape[1]]
-    if (positions := inputs.get(f"{prefix}position_ids")) is not None and positions.shape == ids.shape:
+    step[text] = tokens[:, (torch.arange(count) + tokens.shape[1] // 3) % tokens.shape[1]]
+    if (positions := inputs.get(f"{prefix}position_ids")) is not None and positions.shape == tokens.shape[:2]:
         # They end where the last ones did, since those may be at the model's limit.
         step[f"{prefix}position_ids"] = (positions[:, -1:] + torch.arange(1 - count, 1)).clamp(min=0)
     if mask is not None:
-        step[f"{prefix}attention_mask"] = torch.cat([mask, torch.ones_like(new, dtype=mask.dtype)], dim=1)
+        step[f"{prefix}attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), count)], dim=1)
     return step
 
 

@@ -212,7 +212,8 @@ def _patches(request: Request, frames: int, down: int, across: int, merge: int =
 def _pictures(request: Request, count: int, height: int, width: int) -> torch.Tensor:
     """Rows, pictures, channels, height and width."""
     arrays = [np.asarray(image.resize((width, height))) for image in draw_images(request.rows * count, request.seed)]
-    values = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2).float() / 64 - 2
+    # Divided by a power of two, a byte would fit bfloat16, and pixels that are rounded to that would go unseen.
+    values = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2).float() / 255 * 4 - 2
     channels = request.setting("num_channels", "in_channels", default=3, of="image")
     picked = values[:, torch.arange(channels if isinstance(channels, int) else 3) % 3]
     return picked.reshape(request.rows, count, -1, height, width).contiguous()

@@ -52,6 +52,22 @@ def padded(batch: Batch, tokens: Tokens, side: str) -> Batch | None:
     return batch
 
 
+def paired(batch: Batch, tokens: Tokens) -> Batch | None:
+    """Each row goes on with the next, so that its text has two pictures or sounds. It has no labels."""
+    ids = _ids(batch, "")
+    if ids is None or ids.ndim != 2 or not _has_placeholders(ids, tokens) or _ids(batch, "decoder_") is not None:
+        return None
+    both = batch.rows_at(row + step for row in range(batch.rows) for step in (0, 1))
+    inputs, flat = {}, set(batch.flat)
+    for name, value in both.inputs.items():
+        if _fits(batch.inputs[name], ids.shape) and not name.startswith(_NOT_BY_TOKEN):
+            value = value.reshape(len(ids), -1, *value.shape[2:])
+        elif _fits(batch.inputs[name], ids.shape[:1]):
+            flat.add(name)
+        inputs[name] = value
+    return Batch(inputs, flat=frozenset(flat))
+
+
 def uneven_mask(rows: int, length: int) -> torch.Tensor:
     """The first row is full, unless it is alone."""
     return ragged_mask(rows, length) if rows > 1 else ragged_mask(2, length)[1:]
@@ -73,10 +89,10 @@ def with_duration(batch: Batch, factor: float) -> Batch | None:
     return replace(batch, inputs=inputs)
 
 
-def with_picture_size(batch: Batch, factor: float) -> Batch:
-    """With about that many times the pixels, and not square."""
+def with_picture_size(batch: Batch, factor: float, patch: int | None = None) -> Batch:
+    """With about that many times the pixels, and not square. Each side is a multiple of `patch`, if that is given."""
     before = batch.inputs["pixel_values"].shape[-2:]
-    unit = 32 if min(before) > 64 else 8
+    unit = patch or (32 if min(before) > 64 else 8)
     height, width = (max(2, round(side * math.sqrt(factor) / unit)) * unit for side in before)
     size = (height + unit * (height == width), width)
 

@@ -11,7 +11,7 @@ from shardparity.inputs.signature import Signature, is_float
 
 # Each is a little over a size at which code is known to change its way, and a multiple of 128.
 MEDIUM, LONG, VERY_LONG = 384, 1152, 2176
-_WITHOUT_FUSION = {MEDIUM: 192, LONG: MEDIUM, VERY_LONG: LONG}
+_WITHOUT_FUSION = {LONG: MEDIUM, VERY_LONG: LONG}
 _MOST_PATCHES = 32 * 32
 # In a speech model's own steps: a tenth of a second, and half a minute.
 _FEWEST_FRAMES, _MOST_FRAMES = 5, 1536
@@ -67,9 +67,9 @@ class Sizes:
             return None
         patch, area = self._signature.setting("patch_size", of="image"), batch.inputs["pixel_values"].shape[-2:].numel()
         most = max(1.5, _MOST_PATCHES * patch**2 / area) if type(patch) is int and self._is_fused else 16
-        resized = reshaping.with_picture_size(
-            batch, min(max(count / reshaping.USUAL_LENGTH, 0.3), most, self._limits.scale)
-        )
+        factor = min(max(count / reshaping.USUAL_LENGTH, 0.3), most, self._limits.scale)
+        takes_any_grid = type(patch) is int and self._signature.takes("interpolate_pos_encoding")
+        resized = reshaping.with_picture_size(batch, factor, patch if takes_any_grid else None)
         return self._signature.adding(resized, interpolate_pos_encoding=True) or resized
 
     def _with_sound(self, batch: Batch, count: int) -> Batch | None:

@@ -16,6 +16,8 @@ from shardparity.inputs.signature import Signature, is_float
 from shardparity.inputs.sizes import Sizes
 
 FARTHEST_POSITION = 8200
+DIFFERENTIABLE = {"inputs_embeds", "decoder_inputs_embeds", "pixel_values", "input_features", "encoder_hidden_states"}
+"""The arguments that users train a prompt or another model through."""
 _MASKS = ("attention_mask", "decoder_attention_mask", "pixel_mask", "mask")
 
 
@@ -54,7 +56,7 @@ def named(signature: Signature, name: str) -> list[Variation]:
     words = words.format(
         farthest=signature.position_limit or FARTHEST_POSITION, some="a replica" if signature.replicas > 1 else "rows"
     )
-    return [Variation("" if name == "no-labels" else name, words, partial(make, signature))]
+    return [Variation(name, words, partial(make, signature))]
 
 
 def _masks(signature: Signature, batch: Batch) -> list[str]:
@@ -141,6 +143,17 @@ def _eval_mode(signature: Signature, batch: Batch) -> Batch | None:
     return None if signature.replicas > 1 and batch_norms(signature.model) else batch
 
 
+def _two_forwards(signature: Signature, batch: Batch) -> Batch | None:
+    """At each call, DDP writes into the buffers, and autograd may have saved these from the first."""
+    is_saved = batch_norms(signature.model) or not all(each.is_floating_point() for each in signature.model.buffers())
+    return None if signature.replicas > 1 and is_saved else batch
+
+
+def _input_gradient(signature: Signature, batch: Batch) -> Batch | None:
+    """The reference would have every replica's inputs, and a rank its own alone."""
+    return batch if signature.replicas == 1 and batch.inputs.keys() & DIFFERENTIABLE else None
+
+
 def _unchanged(_: Signature, batch: Batch) -> Batch:
     """The check makes the call in another way."""
     return batch
@@ -157,6 +170,10 @@ _VARIATIONS: dict[str, tuple[str, arguments.Maker]] = {
     "packed": ("packed texts", _packed),
     "defaults": ("optional arguments left out", _defaults),
     "text-only": ("text alone", _text_only),
+    "several-images": (
+        "each joined with the next for two pictures or sounds",
+        lambda signature, batch: reshaping.paired(batch, signature.tokens),
+    ),
     "far-positions": ("positions up to {farthest}", _far_positions),
     "unlabelled": ("{some} with no labels", _unlabelled),
     "no-labels": ("no labels", lambda _, batch: replace(batch, labels={}) if batch.labels else None),
@@ -164,6 +181,10 @@ _VARIATIONS: dict[str, tuple[str, arguments.Maker]] = {
     "repeat": ("an earlier shape again", lambda _, batch: batch.rolled(1)),
     "eval-mode": ("eval mode", _eval_mode),
     "cache": ("a cache", lambda signature, batch: batch if signature.takes("use_cache") else None),
+    "two-forwards": ("two forward passes before the backward pass", _two_forwards),
+    "input-gradient": ("the inputs' gradients", _input_gradient),
+    "autocast": ("under autocast", _unchanged),
+    "search-settings": ("penalties and banned tokens", _unchanged),
     "positional": ("a positional argument", _unchanged),
     "grad-mode": ("gradients enabled", _unchanged),
     "load": ("after load_state_dict", _unchanged),

@@ -211,8 +211,9 @@ class Reference:
         control.optional |= subject.optional
         if subject.has_drawn and not control.watches_draws:
             raise _DrawsError
-        for call in () if is_plain else subject.impossible.keys() - control.impossible.keys():
-            raise UnjudgeableError(f"in float64 or with nudged weights: {subject.impossible[call]}", keyed("", call))
+        # A nudged run may do without a call, as one that looks for a placeholder's very embedding.
+        for call in subject.impossible.keys() - control.impossible.keys() if not is_plain and run[1] is None else ():
+            raise UnjudgeableError(f"in {case.exact}: {subject.impossible[call]}", keyed("", call))
         if is_plain:
             control.impossible, control.draws[subject.replica] = subject.impossible, subject.has_drawn
         elif case.check == "training":

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +35,7 @@ from shardparity.ranks.jobs.twin import Briefing, Report
 from shardparity.ranks.lookahead import DEPTH
 
 Made = TypeVar("Made")
+_WITH_MASTER_WEIGHTS = ("training", "checkpoint")
 # Consecutive cases mostly share a model. A tiny one is built ahead for its next plans too.
 _latest: list[tuple[Any, Reference]] = []
 
@@ -60,6 +62,8 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
     done = reference.control(case)
     reports: list[Report] = [pickle.loads(answer) for answer in answers]
     whole = reference.holding
+    if case.check in _WITH_MASTER_WEIGHTS and dtype_of(case.settings).itemsize < 4:
+        whole = [replace(held, bytes=held.bytes and 4 * held.elements) for held in whole]
     weighed = [weigh(plan, whole, list(split)) for split in zip(*(r.holdings for r in reports), strict=True)]
     doubts = (
         doubt_patches(reference.model, case.settings.parallelizer) if case.spec.source is Source.FUNCTION else None,

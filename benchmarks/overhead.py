@@ -21,7 +21,7 @@ from shardparity.compare.baseline import runs_of
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.settings import Settings
 from shardparity.matrix import QUICK_PLANS, representatives
-from shardparity.ranks.jobs.control import Reference, _calls_of_run
+from shardparity.ranks.jobs.control import Reference
 from shardparity.session import Session
 
 
@@ -51,7 +51,7 @@ def alone(case: Case, reference: Reference) -> float:
     for replica in range(1 if trains else case.plan.replicas):
         for run in (*runs, (torch.float32, None)):
             subject = reference._subject(case.check, case.microbatches, control, replica, *run)
-            subject.arithmetic, subject.calls = timed, [] if replica else _calls_of_run(subject.calls, *run)
+            subject.arithmetic, subject.calls = timed, [] if replica else control.calls_of_run(run[1])
             with mock.patch.object(PlainTrainer, "update", timed()(PlainTrainer.update)):
                 load_check(case.check).observe(subject)
     return seconds

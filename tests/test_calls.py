@@ -114,6 +114,11 @@ def test_a_call_that_a_split_cannot_take_is_left_out_by_the_setting_that_its_mes
     assert shardparity(*shlex.split(passed["command"])[1:]).result["calls"] == passed["calls"]
 
 
+def test_a_close_call_is_judged_with_every_nudged_run(shardparity):
+    """One rounding in a long CTC loss scales every gradient, and the plain run alone may happen to have little."""
+    assert shardparity("check", "HubertForCTC", "--tp", 2, "--checks", "gradients", varied=True).result["ratio"] < 10
+
+
 def test_a_misspelt_kind_is_refused(shardparity):
     finished = shardparity("check", BERT, "--skip-calls", "one-rows")
     assert (finished.status, "did you mean 'one-row'?" in finished.err) == (2, True)

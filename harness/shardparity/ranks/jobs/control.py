@@ -63,6 +63,8 @@ class Control:
     calls: Calls
     watches_draws: bool
     """Already in the plain run. Otherwise the float64 run shows whether the model draws random numbers."""
+    is_abridged: bool = False
+    """Its varied calls had fewer nudged runs. That can only make the noise smaller, so a clear pass stands."""
     baselines: list[Baseline] = field(default_factory=list)
     """One for each replica. They are all the same where the replicas train together."""
     stream: list[Batch] = field(default_factory=list)
@@ -74,6 +76,11 @@ class Control:
     notes: list[str] = field(default_factory=list)
     against_cpu: Verdict | None = None
     """On an accelerator, how its unsplit run stands against the CPU's."""
+
+    def calls_of_run(self, nudge_seed: int | None) -> list[Call]:
+        if nudge_seed is None or not self.is_abridged:
+            return self.calls.made
+        return [call for call in self.calls.made if nudge_seed == 0 and "long" not in call.kinds]
 
 
 class Reference:
@@ -100,11 +107,21 @@ class Reference:
             is_cpu = self.device.type == "cpu" and not self._settings.simulate
             # A real model's baselines are large, and a check's cases come together.
             self._controls = dict(list(self._controls.items())[-DEPTH:] if case.spec.is_tiny else ())
-            self._controls[key] = (self._take_control if is_cpu else self._beside_the_cpu)(case)
+            # Only in float32 is the limit so far above the noise that most verdicts are clear.
+            abridges = self._dtype == torch.float32
+            self._controls[key] = self._take_control(case, abridges=abridges) if is_cpu else self._beside_the_cpu(case)
         return self._controls[key]
 
+    def full_control(self, case: Case) -> Control:
+        """It is not kept, or the next case's figures would depend on this one."""
+        return self._take_control(case, impossible=self.control(case).impossible)
+
     def _take_control(
-        self, case: Case, device: torch.device | None = None, impossible: dict[str, str] | None = None
+        self,
+        case: Case,
+        device: torch.device | None = None,
+        impossible: dict[str, str] | None = None,
+        abridges: bool = False,
     ) -> Control:
         """Starts again without any optional call that turns out to be no standard for the twin."""
         stream = self._stream(case.microbatches) if case.check in TRAINING_CHECKS else []
@@ -113,7 +130,9 @@ class Reference:
         )
         watches = not self._has_a_float64_run(case)
         while True:
-            control = Control(calls, watches, stream=stream, impossible=dict(impossible or {}))
+            control = Control(
+                calls, watches, abridges and bool(calls.made), stream=stream, impossible=dict(impossible or {})
+            )
             try:
                 if self._take_baselines(case, control, device):
                     return control
@@ -205,7 +224,7 @@ class Reference:
             return observation
         subject, is_plain = subject_for(*run), run == (self._dtype, None)
         # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
-        subject.calls = [] if subject.replica else _calls_of_run(subject.calls, *run)
+        subject.calls = [] if subject.replica else control.calls_of_run(run[1])
         subject.is_plain_run = is_plain
         seen: Observation = load_check(case.check).observe(subject)
         control.optional |= subject.optional
@@ -271,13 +290,6 @@ class Reference:
             batch = Batch(self._own_inputs).rolled(number)
         _require_different_rows(batch, self._replicas)
         return batch.to(torch.device("cpu"), self._dtype)
-
-
-def _calls_of_run(calls: list[Call], dtype: torch.dtype, nudge_seed: int | None) -> list[Call]:
-    """In float32 the limit is far above the noise, and values of one name share a floor, so fewer runs measure it."""
-    if nudge_seed is None or dtype != torch.float32:
-        return calls
-    return [call for call in calls if nudge_seed == 0 and "long" not in call.kinds]
 
 
 def _require_different_rows(batch: Batch, replicas: int) -> None:

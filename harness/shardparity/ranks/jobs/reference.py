@@ -28,13 +28,15 @@ from shardparity.core.results import Cost, Diagnosis, Extent, Finding, Outcome, 
 from shardparity.core.spec import Source
 from shardparity.diagnosis.examination import conclude
 from shardparity.diagnosis.symptoms import Symptoms
-from shardparity.ranks.jobs.control import Reference
+from shardparity.ranks.jobs.control import Control, Reference
 from shardparity.ranks.jobs.models import dtype_of
 from shardparity.ranks.jobs.parts import kept_parts
 from shardparity.ranks.jobs.twin import Briefing, Report
 from shardparity.ranks.lookahead import DEPTH
 
 Made = TypeVar("Made")
+# Between these ratios, the runs that an abridged control left out could change the verdict.
+_SURELY_RIGHT, _SURELY_WRONG = 5, 10_000
 _WITH_MASTER_WEIGHTS = ("training", "checkpoint")
 # Consecutive cases mostly share a model. A tiny one is built ahead for its next plans too.
 _latest: list[tuple[Any, Reference]] = []
@@ -115,8 +117,8 @@ def diagnosis(case: Case, symptoms: Diagnosis, parts: Extent, answers: list[byte
     return conclude(symptoms, reference_for(case).examine(case, parts), records, case.plan, dtype_of(case.settings))
 
 
-def _baselines(case: Case) -> list[Baseline]:
-    baselines = reference_for(case).control(case).baselines
+def _baselines(case: Case, control: Control | None = None) -> list[Baseline]:
+    baselines = (control or reference_for(case).control(case)).baselines
     return [baselines[replica_of(case.plan, rank)] for rank in range(case.plan.world_size)]
 
 
@@ -127,8 +129,15 @@ def _judge(case: Case, observations: list[Observation], doubt: str | None) -> Ve
         notes.append(f"each rank returned its own heads, which were judged side by side: {some_of(pooled)}")
     if excuse_other_stages_caches(case.plan, references, observations):
         notes.append("each stage returned the cache of its own layers")
-    symptoms = Symptoms(reference_for(case).model, case.plan, baselines, observations)
-    judged = judge(baselines, observations, doubt, symptoms.diagnose if case.settings.diagnosis else None)
+    reference = reference_for(case)
+
+    def judged_by(baselines: list[Baseline]) -> Verdict:
+        symptoms = Symptoms(reference.model, case.plan, baselines, observations)
+        return judge(baselines, observations, doubt, symptoms.diagnose if case.settings.diagnosis else None)
+
+    judged = judged_by(baselines)
+    if reference.control(case).is_abridged and _SURELY_RIGHT < (judged.ratio or 0) < _SURELY_WRONG:
+        judged = judged_by(_baselines(case, reference.full_control(case)))
     return judged.model_copy(update={"notes": judged.notes + notes})
 
 

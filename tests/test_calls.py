@@ -102,6 +102,14 @@ def test_the_right_twins_pass(verdict, model, axis, split, check):
     assert verdict(name, check, *words, model=model, axis=axis)["outcome"] == "pass"
 
 
+def test_a_wrong_value_is_a_mismatch_though_a_later_call_raises(verdict):
+    result = verdict("wrong_and_refuses_one_row", "forward", model=BERT)
+    assert result["outcome"] == "mismatch"
+    assert {"logits", "error"} <= set(result["wrong"])
+    assert "each rank needs a row" in result["message"]
+    assert "--skip-calls one-row" not in result["message"]
+
+
 def test_a_call_that_a_split_cannot_take_is_left_out_by_the_setting_that_its_message_names(verdict, shardparity):
     failed = verdict("refuses_one_row", "forward", model=BERT)
     assert (failed["outcome"], "[call: one row, " in failed["message"]) == ("error", True)

@@ -77,6 +77,11 @@ def refuses_one_row(given):
     return given
 
 
+def wrong_and_refuses_one_row(model, mesh):
+    model.get_input_embeddings().register_forward_hook(lambda _, __, output: 1.1 * output)
+    return refuses_one_row(model, mesh)
+
+
 @rewriting
 def no_states_in_training(given):
     return given | ({"output_hidden_states": False} if torch.is_grad_enabled() else {})

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from shardparity.core.errors import way_out
 
@@ -64,11 +65,24 @@ def mark_call(folder: Path, rank: int, number: int, words: str, kinds: Collectio
         print(json.dumps([number, words, list(kinds)]), file=file)
 
 
-def marked_call(folder: Path) -> str:
-    """What to add to a failure's message. A rank that failed is behind those that went on."""
+class MarkedCall(NamedTuple):
+    words: str
+    kinds: list[str]
+
+    @property
+    def is_varied(self) -> bool:
+        return any(kind not in _USUAL for kind in self.kinds)
+
+    def __str__(self) -> str:
+        """What to add to a failure's message."""
+        return f" [call: {self.words}]{how_to_skip(self.kinds)}" if self.words else ""
+
+
+def marked_call(folder: Path) -> MarkedCall:
+    """A rank that failed is behind those that went on."""
     marks = []
     for path in folder.glob("calls-*"):
         with contextlib.suppress(OSError, ValueError, IndexError):
             marks.append(json.loads(path.read_text().splitlines()[-1]))
     _, words, kinds = min(marks, default=(0, "", []))
-    return f" [call: {words}]{how_to_skip(kinds)}" if words else ""
+    return MarkedCall(words, kinds)

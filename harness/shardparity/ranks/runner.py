@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardparity.core.abilities import Abilities
-from shardparity.core.calls import marked_call
+from shardparity.core.calls import MarkedCall, marked_call
 from shardparity.core.case import Case
 from shardparity.core.errors import MissingError, PlanError, UnavailableError, UnsupportedError, UsageError, one_line
 from shardparity.core.importing import registering_modules
@@ -212,7 +212,9 @@ class Runner:
                 self._ranks.close()
 
 
-def _cut_short(error: JobFailedError | MissingError | UnsupportedError, so_far: Verdict | None, call: str) -> Verdict:
+def _cut_short(
+    error: JobFailedError | MissingError | UnsupportedError, so_far: Verdict | None, call: MarkedCall
+) -> Verdict:
     """What differed before the ranks failed is reported too, so that one fault does not mask another."""
     if isinstance(error, UnsupportedError):
         return so_far or Verdict(outcome=Outcome.UNSUPPORTED, message=str(error))
@@ -222,5 +224,10 @@ def _cut_short(error: JobFailedError | MissingError | UnsupportedError, so_far: 
         return verdict.model_copy(
             update={"findings": [*verdict.findings, missing], "wrong": [*verdict.wrong, error.value]}
         )
+    if so_far and call.is_varied:
+        # The split may not be meant for this call, and advice to skip it must not stand in for a wrong value.
+        message = f"{so_far.message}. Later, {error} [call: {call.words}]"
+        wrong = [*so_far.wrong, error.outcome.value]
+        return so_far.model_copy(update={"message": message, "wrong": wrong, "details": error.details})
     failure = Verdict(outcome=error.outcome, message=f"{error}{call}", details=error.details)
     return so_far.model_copy(update=failure.model_dump(exclude_unset=True)) if so_far else failure

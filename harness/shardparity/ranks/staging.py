@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_COLLECTIVES = (
+COLLECTIVES = (
     "allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_ allreduce_ allreduce_coalesced_ "
     "alltoall_ alltoall_base_ barrier broadcast_ gather_ recv_ recv_any_source_ reduce_ "
     "reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_ scatter_ send"
@@ -24,12 +24,12 @@ _awaited: set[Any] = set()
 def stage_through_host(dispatch_key: str) -> torch.library.Library:
     """It lasts as long as what is returned, which the cache keeps."""
     library = torch.library.Library("c10d", "IMPL")
-    for name in _COLLECTIVES.split():
-        library.impl(name, partial(_on_host, name), dispatch_key, allow_override=True)
+    for name in COLLECTIVES.split():
+        library.impl(name, partial(on_host, name), dispatch_key, allow_override=True)
     return library
 
 
-def _on_host(name: str, *args: Any, **kwargs: Any) -> Any:
+def on_host(name: str, *args: Any, **kwargs: Any) -> Any:
     def to_host(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 

@@ -5,7 +5,8 @@ import copy
 import dataclasses
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from types import FrameType
@@ -85,7 +86,11 @@ def unsplit_config(config: Any) -> Any:
 
 
 def attention_implementation(model: nn.Module) -> str | None:
-    return getattr(getattr(model, "config", None), "_attn_implementation", None)
+    return attention_of(getattr(model, "config", None))
+
+
+def attention_of(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
 
 
 def name_like(source: Any, loaded: Any) -> None:
@@ -148,6 +153,13 @@ def capture_outputs_like(subclass: type, plain_class: type) -> None:
 def prepare_for_checkpoints() -> None:
     if not _IS_VERSION_4:
         import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+
+
+def wrap_kernel_fetching(wrapper: Callable[..., Any]) -> None:
+    """The wrapper gets the `kernels` package's function, and then its arguments."""
+    names = vars(import_module("transformers.integrations.hub_kernels"))
+    if (name := "get_kernel" if _IS_VERSION_4 else "get_kernel_hub") in names:
+        names[name] = partial(wrapper, names[name])
 
 
 def quieten() -> None:

@@ -15,3 +15,10 @@ def is_the_models(error: BaseException) -> bool:
         return isinstance(error, UnavailableError)
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(name.startswith(_MODEL_CODE) for name in modules)
+
+
+def require_working_device() -> None:
+    """After a device-side assert, such as for a bad index, all that follows in the process fails too."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator and getattr(torch.get_device_module(accelerator), "is_initialized", bool)():
+        torch.accelerator.synchronize()

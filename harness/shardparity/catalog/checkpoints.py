@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from transformers.utils import cached_file
 
+from shardparity import compat
 from shardparity.catalog.configs import class_of, read_config
 from shardparity.catalog.first_layers import files_of_first_layers, with_first_layers
 from shardparity.core.errors import UsageError, one_line, some_of
@@ -27,6 +28,9 @@ def checkpoint_config(spec: ModelSpec) -> Any:
 def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[str]]:
     """The model in float32, and the names of the weights that the checkpoint did not supply."""
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
+    if not attention and compat.attention_of(read_config(spec)) not in (None, "eager", "sdpa"):
+        # A config may name a Hub kernel, or flash attention, for which transformers fetches one.
+        options["attn_implementation"] = None
     files: contextlib.AbstractContextManager[str] = contextlib.nullcontext(spec.location)
     if spec.layers:
         options["config"], depths = with_first_layers(read_config(spec), spec.layers)

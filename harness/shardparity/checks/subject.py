@@ -12,7 +12,7 @@ from torch import nn
 
 from shardparity import compat
 from shardparity.catalog.attention import wants_an_eager_copy, with_eager_attention
-from shardparity.catalog.blame import is_the_models
+from shardparity.catalog.blame import is_the_models, require_working_device
 from shardparity.checks.reloading import reloaded
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import comparable, reseed
@@ -239,6 +239,8 @@ class Subject:
             except Exception as error:
                 if not (self.is_reference and is_the_models(error)):
                     raise
+                if self.device.type != "cpu":
+                    require_working_device()
                 self.impossible[call.words] = one_line(error, 120)
                 seen.values = dict(itertools.islice(seen.values.items(), count))
         if (key := f"in place of {call.words}") not in self.script:

@@ -1,20 +1,16 @@
-"""The commands that ask about the machine, the models or the harness itself."""
+"""The commands that ask about the models or the harness itself."""
 
 from typing import Annotated, Any
 
 import typer
 
 from shardparity.cli.app import app, console, taking
-from shardparity.cli.running import launched
 from shardparity.core.config import load_settings
 from shardparity.core.coverage import Filters
 from shardparity.core.errors import UsageError
 from shardparity.core.flags import COMMON_FLAGS
 from shardparity.core.section import FLAGS
-from shardparity.core.settings import Settings
-from shardparity.ranks.postmortem import JobFailedError
 from shardparity.reporting import listing
-from shardparity.reporting.text import harmless
 from shardparity.selftest.mutants.report import run_mutants
 from shardparity.selftest.report import DEFAULT_TIMEOUT, run_selftest
 from shardparity.session import Session
@@ -72,24 +68,3 @@ def list_models(
             found = (session.coverage(family, with_tensor=bool(models) or core) for family in families)
             listing.print_coverage(filter(wanted.shows, found), as_json)
     return 0
-
-
-@app.command()
-@taking(*(flag for flag in COMMON_FLAGS if flag.name in ("device", "timeout")))
-def doctor(**flags: Any) -> int:
-    """Show devices, back ends and versions, and try a collective."""
-    settings = Settings.parse({"timeout": 60} | {name: value for name, value in flags.items() if value}, FLAGS)
-    with launched() as cluster, Session(settings, cluster) as session:
-        facts = {name: value for name, value in session.environment.items() if value is not None}
-        facts["back ends"] = [name for name, is_there in session.back_ends().items() if is_there]
-        for name, value in facts.items():
-            print(harmless(f"{name}: {', '.join(value) if isinstance(value, list) else value}"))
-        size = cluster.launch.size if cluster else max(2, len(facts["devices"]))
-        try:
-            answers = session.try_a_collective(size)
-        except JobFailedError as error:
-            print(harmless(f"a collective on {size} ranks failed: {error}\n{error.details}"))
-            return 1
-    for rank, (device, backend, is_right) in enumerate(answers):
-        print(f"rank {rank} on {device} over {backend}: a sum and a gather came out {'right' if is_right else 'WRONG'}")
-    return 0 if all(is_right for *_, is_right in answers) else 1

@@ -39,6 +39,7 @@ class Case:
         parts += [f"{name}={value:g}" for name in ("atol", "rtol") if (value := getattr(settings, name)) is not None]
         if not settings.extra_outputs:
             parts.append("no-extra-outputs")
+        parts += ["hub-kernels"] if settings.hub_kernels else []
         parts += [f"layers={self.spec.layers}"] if self.spec.layers else []
         parts += ["own-recipe"] if {self.spec.model_type, self.spec.class_name} & settings.recipes.keys() else []
         if self.spec.is_checkpoint and settings.samples.given:
@@ -103,7 +104,7 @@ class Case:
         is_bare = spec.has_a_config and "/" not in spec.location and Path(spec.location).exists()
         words = ["shardparity", "check", "./" * is_bare + (spec.location or spec.class_name)]
         words += ["--shrink"] * (spec.source is Source.SHRUNK) + ["--trust-remote-code"] * spec.runs_remote_code
-        words += ["--trust-pickles"] * spec.reads_pickles
+        words += ["--trust-pickles"] * spec.reads_pickles + ["--hub-kernels"] * settings.hub_kernels
         for name, value in flags:
             flag = "--" + name.replace("_", "-")
             words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]

@@ -57,6 +57,7 @@ COMMON_FLAGS = (
     Flag("rank_memory", "GIB", "End a case whose rank holds more. By default, when the machine is about to run out."),
     Flag("trust_remote_code", "", "Run the code that comes with a checkpoint."),
     Flag("trust_pickles", "", "Read a checkpoint whose weights are a pickle, such as pytorch_model.bin."),
+    Flag("hub_kernels", "", "Let the split model fetch and run kernels from the Hub. The unsplit one never does."),
     Flag("atol", "X", "Judge by allclose with this absolute tolerance, and not by noise."),
     Flag("rtol", "X", "Judge by allclose with this relative tolerance, and not by noise."),
     Flag("strict", "", "Fail on a skip."),

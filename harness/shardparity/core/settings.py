@@ -99,6 +99,7 @@ class Settings(Section):
     layers: Annotated[Integer, Field(ge=1)] | None = None
     trust_remote_code: bool = False
     trust_pickles: bool = False
+    hub_kernels: bool = False
     memory: Annotated[Number, Field(gt=0)] | None = None
     rank_memory: Annotated[Number, Field(gt=0)] | None = None
     recipes: dict[str, Recipe] = Field(default_factory=dict)

@@ -1,17 +1,22 @@
 """Chooses devices and a back end from what torch finds."""
 
 import os
+import socket
 from dataclasses import dataclass
 
 import torch
 
 from shardparity.core.errors import UsageError
+from shardparity.parallelizers.mesh import why_no_mesh
+from shardparity.ranks.determinism import make_deterministic
 
 
 @dataclass(frozen=True)
 class Devices:
     type: str
     indices: tuple[int, ...]
+    passed_over: str | None = None
+    """Why `auto` did not take the accelerator that torch finds."""
 
     def claim(self, rank: int) -> torch.device:
         """With fewer devices than ranks, ranks share them."""
@@ -19,13 +24,11 @@ class Devices:
             return torch.device("cpu")
         # A launcher, or a lease among pytest-xdist's workers, says which device is this process's.
         index = self.indices[int(os.environ.get("SHARDPARITY_DEVICE", rank)) % len(self.indices)]
-        if len(self.indices) > 1 or index:
-            torch.accelerator.set_device_index(index)
+        # Even a lone device 0, or a mesh would bind the device that LOCAL_RANK names.
+        torch.accelerator.set_device_index(index)
         # TF32 would raise the noise a thousandfold, and hide faults under it.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        # Without these, a model may not even repeat its own bits.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        make_deterministic(self.type)
         return torch.device(self.type, index)
 
     def free_bytes(self) -> float | None:
@@ -42,6 +45,8 @@ class Devices:
 def find_devices(wanted: str) -> Devices:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     found = {"cpu": 1} | ({accelerator.type: torch.accelerator.device_count()} if accelerator else {})
+    if wanted == "auto" and accelerator and (why := why_no_mesh(accelerator.type)):
+        return Devices("cpu", (0,), why)
     kind, colon, index = (list(found)[-1] if wanted == "auto" else wanted).partition(":")
     if kind not in found or (colon and not (index.isdecimal() and int(index) < found[kind])):
         present = " and ".join(name if name == "cpu" else f"{count} {name}" for name, count in found.items())
@@ -50,6 +55,12 @@ def find_devices(wanted: str) -> Devices:
             f"use --device {list(found)[-1]}, or install a build of torch and a driver for that device"
         )
     return Devices(kind, (int(index),) if colon else tuple(range(found[kind])))
+
+
+def identity_of(device: torch.device) -> str:
+    """Ranks that each see only their own GPU all call it device 0."""
+    properties = getattr(torch.get_device_module(device), "get_device_properties", lambda _: None)(device.index)
+    return f"{socket.gethostname()} {getattr(properties, 'uuid', device)}"
 
 
 def supporting(dtype: torch.dtype, device: torch.device) -> torch.device:

@@ -39,7 +39,8 @@ class Runner:
         self._registering = registering_modules()
         self._setup_seconds = max(SETUP_SECONDS, settings.timeout)
         # Warm ranks cannot undo a third party's patches, so its code runs only in processes forked for it.
-        self._trusted = (trusted or settings.parallelizer == "builtin") and not (settings.imports or self._registering)
+        has_other_code = settings.imports or self._registering or settings.hub_kernels
+        self._trusted = (trusted or settings.parallelizer == "builtin") and not has_other_code
         self._references = References(cluster.launch.device if cluster else None, self._setup_seconds)
         self._ranks: Pool | None = None
         self._has_loaded = False

@@ -39,6 +39,7 @@ def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str
     os.environ.clear()
     os.environ.update(lasting | environment, TMPDIR=str(log.parent))
     tempfile.tempdir = None
+    import_module("shardparity.catalog.hub_kernels").forbid()
     # If memory runs out before anyone notices, the kernel is to end a worker and not the run.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -69,7 +70,10 @@ def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str
 def _answer(job: str, arguments: tuple[Any, ...]) -> bytes:
     try:
         module, _, function = job.partition(":")
-        return pickle.dumps(getattr(import_module(module, "shardparity"), function)(*arguments))
+        answer = getattr(import_module(module, "shardparity"), function)(*arguments)
+        # Or the next case would get the blame.
+        import_module("shardparity.catalog.blame").require_working_device()
+        return pickle.dumps(answer)
     except BaseException as error:
         own = error if isinstance(error, UsageError | UnavailableError | UnsupportedError | MissingError) else None
         return pickle.dumps(Raised(one_line(error), traceback.format_exc(), time.time(), own))

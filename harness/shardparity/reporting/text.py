@@ -73,6 +73,7 @@ def _diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
 def environment_line(environment: dict[str, Any], dtype: str, seed: int) -> str:
     devices = Counter(environment["devices"])
     where = ", ".join(f"{count} x {name}" if count > 1 else name for name, count in devices.items())
+    where += f" (since {why})" if (why := environment.get("passed_over")) else ""
     return f"torch {environment['torch']}, transformers {environment['transformers']}, {where}, {dtype}, seed {seed}"
 
 

@@ -1,8 +1,11 @@
 """The tensor, pipeline, FSDP and expert parallelism that `from_pretrained` applies itself."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import nn
 from transformers.distributed import DistributedConfig
 
@@ -32,17 +35,25 @@ class Transformers:
 
     def from_pretrained(self, model_class: Any, folder: Path, context: Context, **settings: Any) -> Any:
         config = DistributedConfig(**_arguments(context.plan) | dict(context.options))
-        return model_class.from_pretrained(folder, distributed_config=config, **settings)
+        with _on(context.device):
+            return model_class.from_pretrained(folder, distributed_config=config, **settings)
 
     def save_pretrained(self, model: Any, folder: Path, context: Context) -> None:
-        model.save_pretrained(folder)
+        with _on(context.device):
+            model.save_pretrained(folder)
 
     def script(self, plan: Plan, options: dict[str, Any]) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in (_arguments(plan) | options).items())
         return (
             "from transformers.distributed import DistributedConfig\n"
+            "torch._C._get_accelerator = lambda *_: device\n"
             f"return load(distributed_config=DistributedConfig({arguments}))"
         )
+
+
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    """transformers has no setting for the device. It takes torch's accelerator, and the index in LOCAL_RANK."""
+    return mock.patch.object(torch._C, "_get_accelerator", return_value=torch.device(device.type))
 
 
 def _arguments(plan: Plan) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardparity.compare.observation import as_bytes
 from shardparity.parallelizers.builtin.packing import pack, unpack
+from shardparity.parallelizers.mesh import gloo_group_like
 from shardparity.parallelizers.training.gathering import from_every_rank
 
 
@@ -35,10 +36,7 @@ class Wire:
     @cached_property
     def over_gloo(self) -> "Wire":
         """Collective. Under NCCL, two ranks that both send before they receive would block each other."""
-        if dist.get_backend(self.group) == "gloo":
-            return self
-        ranks = dist.get_process_group_ranks(self.group)
-        return Wire(dist.new_group(ranks, backend="gloo", use_local_synchronization=True), self._home)
+        return self if dist.get_backend(self.group) == "gloo" else Wire(gloo_group_like(self.group), self._home)
 
     def peer(self, stage: int) -> int:
         return dist.get_global_rank(self.group, stage)

@@ -36,7 +36,9 @@ def environment(settings: Settings) -> dict[str, Any]:
         "simulate": settings.simulate,
         "runtime": _runtime(devices.type),
         "tf32": devices.type == "cuda" and (torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32),
-        "deterministic": devices.type == "cpu" or torch.are_deterministic_algorithms_enabled(),
+        # On an accelerator, an operator that has no deterministic algorithm still runs.
+        "deterministic": devices.type == "cpu",
+        **({"passed_over": devices.passed_over} if devices.passed_over else {}),
     }
 
 

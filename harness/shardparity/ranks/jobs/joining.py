@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+from torch.distributed import distributed_c10d
 
 from shardparity.parallelizers.training.gathering import from_every_rank
-from shardparity.ranks.devices import find_devices
+from shardparity.ranks.devices import find_devices, identity_of
 from shardparity.ranks.staging import stage_through_host
 
 # The main process keeps the time. torch must not give up first, or a hang would be reported as an error.
@@ -39,8 +40,12 @@ def connect_machines(folder: str, size: int, device: str) -> None:
 def _join(store: Store, folder: str, size: int, device: str) -> None:
     rank, devices = int(os.environ["SHARDPARITY_WORKER"]), find_devices(device)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), SHARDPARITY_SCRATCH=f"{folder}/scratch")
+    own = devices.claim(rank)
+    if own.type != "cpu":
+        # Libraries and users' code bind the device that this names.
+        os.environ["LOCAL_RANK"] = str(own.index)
     # NCCL and its like refuse two ranks on one device.
-    store.set(f"device/{rank}", f"{socket.gethostname()} {devices.claim(rank)}")
+    store.set(f"device/{rank}", identity_of(own))
     places = {store.get(f"device/{other}") for other in range(size)}
     backend = "gloo" if len(places) < size else str(dist.get_default_backend_for_device(devices.type))
     if backend == "gloo" and devices.type != "cpu":
@@ -48,4 +53,6 @@ def _join(store: Store, folder: str, size: int, device: str) -> None:
     # Woken by a message, gloo's thread would take the core from the holder of its lock, and spin on that lock.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
+    # A group inherits no timeout from the world, and most are made by a mesh or a parallelizer.
+    vars(distributed_c10d).update(default_pg_timeout=_NEVER, default_pg_nccl_timeout=_NEVER)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)

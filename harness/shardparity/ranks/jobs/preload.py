@@ -16,6 +16,7 @@ gc.disable()
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 import_module("torch").set_num_threads(1)
 import_module("shardparity.compat").quieten()
+import_module("shardparity.catalog.hub_kernels").guard_fetching()
 
 for _module in (
     "torch._dynamo",

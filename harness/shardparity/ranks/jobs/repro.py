@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 import textwrap
 from pathlib import Path
 from string import Template
@@ -21,6 +22,7 @@ from shardparity.core.results import Result
 from shardparity.inputs.batch import Arguments
 from shardparity.inputs.derived import prompts
 from shardparity.parallelizers.plain_function import PlainFunction
+from shardparity.ranks import staging
 from shardparity.ranks.jobs.control import Reference
 from shardparity.ranks.jobs.reference import reference_for
 from shardparity.ranks.jobs.setup import parallelizer_for
@@ -44,6 +46,7 @@ def write(case: Case, result: Result, code: str | None, folder: Path) -> str:
     reference, found = reference_for(case), f"{result.outcome}: {result.message}"
     is_saving = case.check == "checkpoint" and any("save_pretrained" in name for name in result.wrong)
     is_plain = isinstance(reference.model, PreTrainedModel) and hasattr(transformers, type(reference.model).__name__)
+    is_plain &= not case.settings.hub_kernels
     # The plain script makes the usual calls alone.
     usual = reference.control(case).baselines[0].observation.calls
     is_plain &= any(not usual.get(each.call) for each in result.findings) or "--skip-calls" not in result.message
@@ -69,6 +72,8 @@ def _standalone(case: Case, reference: Reference, code: str, found: str, folder:
     folder.mkdir(parents=True, exist_ok=True)
     model.save_pretrained(folder / "model")
     torch.save([_batches(case, reference, replica) for replica in range(plan.replicas)], folder / "inputs.pt")
+    if reference.device.type != "cpu":
+        shutil.copyfile(staging.__file__, folder / "staging.py")
     values = {
         "ranks": plan.world_size,
         "found": found,
@@ -114,6 +119,7 @@ def _arguments(case: Case) -> str:
         "skip_calls",
         "seed",
         "timeout",
+        "hub_kernels",
         "atol",
         "rtol",
     }

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardparity.catalog import hub_kernels
 from shardparity.catalog.copying import copy_of
 from shardparity.checks import load_check
 from shardparity.checks.twin import Twin
@@ -31,6 +32,7 @@ from shardparity.inputs.batch import Batch
 from shardparity.inputs.calls import Call
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.protocol import Context
+from shardparity.ranks.determinism import notes_on_determinism
 from shardparity.ranks.devices import find_devices
 from shardparity.ranks.jobs.measuring import measuring, tracing
 from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
@@ -84,6 +86,8 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
     model = build_for(case).model.to(device)
     if told.settled:
         model.load_state_dict(told.settled, strict=False)
+    if settings.hub_kernels:
+        hub_kernels.use_in(model)
     twin = Twin(
         model=model,
         batch=batch,
@@ -135,6 +139,7 @@ def observe(case: Case, parts_folder: Path) -> bytes:
             observation = load_check(case.check).observe(twin)
         gradients = {} if spare is None else twin.gradients_after_one_pass(spare)
     notes = [str(warning.message) for warning in caught if issubclass(warning.category, ParityWarning)]
+    notes += notes_on_determinism(caught) + ([hub_kernels.note_on_use()] if case.settings.hub_kernels else [])
     if shares := twin.device.type != "cpu" and dist.get_backend() == "gloo":
         notes.append("there are fewer devices than ranks, so ranks shared them, over gloo")
     report = dumps(Report(observation, twin.holdings, twin.watch.reads, gradients, notes, cost, shares))

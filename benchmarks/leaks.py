@@ -1,0 +1,27 @@
+"""The descriptors and threads of warm ranks over many pipeline training cases: python benchmarks/leaks.py [CASES]"""
+
+import sys
+
+from shardparity.core.settings import Settings
+from shardparity.session import Session
+
+
+def held(*_: object) -> tuple[int, int, int]:
+    import psutil
+
+    process = psutil.Process()
+    return process.pid, process.num_fds(), process.num_threads()
+
+
+def main(count: int) -> None:
+    settings = Settings(checks=("training",), skip_calls=("varied",), training={"steps": 2})
+    with Session(settings) as session:
+        (case,) = session.select("GPT2LMHeadModel").cases
+        for number in range(1, count + 1):
+            outcome = session.run(case).outcome
+            if number in (1, count):
+                print(outcome, "(process, descriptors, threads) by rank:", session.on_ranks("leaks:held", case))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 300)

@@ -1,0 +1,56 @@
+"""`shardparity doctor`: whether this machine can run a case at all."""
+
+from dataclasses import replace
+from typing import Any
+
+from shardparity.cli.app import app, taking
+from shardparity.cli.running import launched
+from shardparity.core.calls import VARIED
+from shardparity.core.flags import COMMON_FLAGS
+from shardparity.core.results import Outcome
+from shardparity.core.section import FLAGS
+from shardparity.core.settings import Settings
+from shardparity.matrix import QUICK_PLANS
+from shardparity.ranks.postmortem import JobFailedError
+from shardparity.reporting.text import explanation, harmless, headline
+from shardparity.session import Session
+
+_TRIAL = {"checks": "gradients", "skip_calls": VARIED, "timeout": 60}
+
+
+@app.command()
+@taking(*(flag for flag in COMMON_FLAGS if flag.name in ("device", "timeout")))
+def doctor(**flags: Any) -> int:
+    """Show devices, back ends and versions, and try a collective and a tiny model's splits."""
+    settings = Settings.parse(_TRIAL | {name: value for name, value in flags.items() if value}, FLAGS)
+    with launched() as cluster, Session(settings, cluster) as session:
+        _show_the_machine(session)
+        size = cluster.launch.size if cluster else max(2, len(session.environment["devices"]))
+        return 0 if _try_a_collective(session, size) and _try_cases(session) else 1
+
+
+def _show_the_machine(session: Session) -> None:
+    facts = {name: value for name, value in session.environment.items() if value is not None}
+    facts["back ends"] = [name for name, is_there in session.back_ends().items() if is_there]
+    for name, value in facts.items():
+        print(harmless(f"{name}: {', '.join(value) if isinstance(value, list) else value}"))
+
+
+def _try_a_collective(session: Session, size: int) -> bool:
+    try:
+        answers = session.try_a_collective(size)
+    except JobFailedError as error:
+        print(harmless(f"a collective on {size} ranks failed: {error}\n{error.details}"))
+        return False
+    for rank, (device, backend, is_right) in enumerate(answers):
+        print(f"rank {rank} on {device} over {backend}: a sum and a gather came out {'right' if is_right else 'WRONG'}")
+    return all(is_right for *_, is_right in answers)
+
+
+def _try_cases(session: Session) -> bool:
+    (case,) = session.select("LlamaForCausalLM").cases
+    results = [session.run(replace(case, plan=plan)) for plan in QUICK_PLANS]
+    for result in results:
+        why = "" if result.outcome is Outcome.PASS else f"\n{explanation(result)}"
+        print(f"{headline(result)}: {result.outcome}{why}")
+    return all(result.outcome is Outcome.PASS for result in results)

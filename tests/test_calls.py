@@ -154,3 +154,10 @@ def test_a_model_that_ran_without_its_images_did_not_pass(shardparity):
 def test_a_fault_of_the_harness_beside_the_reference_is_no_skip(shardparity):
     result = shardparity("check", "own_models:never_copied", "--checks", "forward").result
     assert (result["outcome"], result["expected"]) == ("error", False)
+
+
+def test_an_encoder_decoder_model_goes_on_from_the_cache_of_each_call_that_has_one(verdict):
+    calls = verdict("right", "forward", model="BartForConditionalGeneration", axis="--fsdp")["calls"]
+    cached = [call for call in calls if ", a cache" in call and "on the cache" not in call and "again" not in call]
+    assert len(cached) > 4
+    assert all(f"one token on the cache of {call}" in calls for call in cached)

@@ -20,6 +20,7 @@ from shardparity import (
 from shardparity.catalog import classes
 from shardparity.catalog.build import build
 from shardparity.core.abilities import Abilities
+from shardparity.core.calls import TURNS
 from shardparity.core.settings import Settings
 from shardparity.core.spec import Task
 from shardparity.inputs.make import make_batch
@@ -162,6 +163,13 @@ def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
     assert len({(case.check, case.plan) for case in in_turn}) == 3 * (len(checks.NAMES) - 1)
     monkeypatch.setattr(matrix, "DEFAULT_CHECKS", checks.NAMES[:2])
     assert len(profile()) == len(in_turn)
+
+
+def test_the_quick_profile_shares_out_the_calls_of_the_built_in_splits_alone():
+    turns = {(case.check, case.plan, case.turn) for case in profile() if case.check in ("forward", "gradients")}
+    assert len(turns) == 2 * 3 * TURNS
+    for settings in ({"parallelizer": "mine:split"}, {"profile": "full"}):
+        assert {case.turn for case in profile(**settings)} == {None}
 
 
 def test_the_full_profile_has_every_class_under_each_split():

@@ -2,14 +2,15 @@
 
 import json
 import pickle
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import cycle, groupby
+from itertools import count, cycle, groupby
 from typing import Any
 
 from shardparity import checks
 from shardparity.core.abilities import Abilities
+from shardparity.core.calls import TURNS
 from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.errors import UsageError, nearest, way_out
 from shardparity.core.files import read_fixture
@@ -128,7 +129,8 @@ class Matrix:
             if not asked and at % QUICK_CLASSES_A_DROPOUT == 0:
                 names += [name for name in self._checks if name == "dropout" and self._applies(name, spec)]
             cases += self._cases([spec], plan, names) if names else []
-        return cases
+        # A user's parallelizer gets every call in every case, since its fault may lie in one class alone.
+        return _taking_turns(cases) if self._settings.parallelizer == "builtin" else cases
 
     def _pretrained(self) -> Selection:
         settings = self._settings
@@ -173,6 +175,12 @@ class Matrix:
             for spec, check in pairs
             for chosen in checks.plans_of(check, plan)
         ]
+
+
+def _taking_turns(cases: list[Case]) -> list[Case]:
+    """Those of one plan and check make all its varied calls between them. Another seed deals them otherwise."""
+    numbers: dict[tuple[Plan, str], Iterator[int]] = defaultdict(count)
+    return [replace(case, turn=(next(numbers[case.plan, case.check]) + case.settings.seed) % TURNS) for case in cases]
 
 
 def with_recipes(specs: Sequence[ModelSpec], settings: Settings) -> list[ModelSpec]:

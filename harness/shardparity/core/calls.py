@@ -21,6 +21,8 @@ KINDS = (
     *("sdpa", "eager", "autocast", "frozen", "grad-mode", "eval-mode", "mode-switch", "repeat", "load"),
 )
 """An optional argument of the model is a kind too, under its own name."""
+TURNS = 4
+"""In the quick profile, this many cases of a check share its varied calls out."""
 _SEPARATOR = " @ "
 
 

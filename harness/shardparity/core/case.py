@@ -29,6 +29,8 @@ class Case:
     exact: str = "float64"
     """The dtype of the run that the others are judged against."""
     notes: tuple[str, ...] = ()
+    turn: int | None = None
+    """Which share of the varied calls it makes. None for all."""
 
     @property
     def variant(self) -> str:
@@ -77,7 +79,7 @@ class Case:
     @property
     def control_key(self) -> tuple[Any, ...]:
         """Cases of one run that differ in this cannot share the unsplit model's runs."""
-        return self.spec, self.plan.replicas, self.check, self.microbatches
+        return self.spec, self.plan.replicas, self.check, self.microbatches, self.turn
 
     @property
     def file_name(self) -> str:

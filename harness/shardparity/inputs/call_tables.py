@@ -10,7 +10,7 @@ Attentions and `return_dict` never meet in `gradients`: a loss over a whole tupl
 
 from typing import NamedTuple
 
-from shardparity.inputs.sizes import LONG, VERY_LONG
+from shardparity.inputs.sizes import LONG, MEDIUM, VERY_LONG
 
 
 class Row(NamedTuple):
@@ -37,10 +37,14 @@ _FORWARD = (
     Row(64, 2, "no-mask defaults far-positions inputs_embeds num_items_in_batch return_dict grad-mode"),
     Row(1, 8, "full-mask no-labels return_dict"),
     Row(1, 128, "full-mask far-positions logits_to_keep cache"),
+    Row(64, 4, "right-padding inputs_embeds cache"),
+    Row(1, LONG, "even full-mask inputs_embeds shift_labels num_items_in_batch return_dict"),
+    Row(2, LONG, "right-padding far-positions output_hidden_states logits_to_keep cache"),
     Row(2, 5, "load", "load"),
     Row(1, 5, "left-padding bool-mask far-positions encoder_outputs output_hidden_states cache eager"),
     Row(1, 33, "right-padding inputs_embeds output_attentions cache eager"),
-    Row(1, 256, "left-padding defaults inputs_embeds num_items_in_batch output_attentions eager"),
+    Row(1, MEDIUM, "left-padding defaults inputs_embeds num_items_in_batch output_attentions eager"),
+    Row(64, 3, "left-padding far-positions encoder_outputs shift_labels num_items_in_batch return_dict eager"),
     Row(64, 1, "full-mask inputs_embeds logits_to_keep output_hidden_states output_attentions cache eager"),
 )
 _GRADIENTS = (
@@ -50,11 +54,13 @@ _GRADIENTS = (
     Row(3, 7, "two-forwards", "two-forwards"),
     Row(1, LONG, "even no-mask far-positions num_items_in_batch output_hidden_states return_dict"),
     Row(16, 64, "even right-padding defaults unlabelled shift_labels num_items_in_batch return_dict eval-mode"),
+    Row(1, LONG, "even full-mask no-labels inputs_embeds use_cache"),
     Row(4, 3, "no-mask num_items_in_batch output_attentions eager"),
     Row(8, 1, "no-mask logits_to_keep use_cache eager"),
     Row(1, 1, "full-mask defaults shift_labels num_items_in_batch output_hidden_states return_dict eval-mode eager"),
     Row(1, 128, "full-mask no-labels far-positions output_hidden_states output_attentions use_cache eval-mode eager"),
     Row(64, 3, "right-padding no-labels far-positions output_hidden_states output_attentions use_cache eager"),
+    Row(4, MEDIUM, "even left-padding shift_labels output_hidden_states eager"),
     Row(2, 5, "encoder_hidden_states inputs_embeds input-gradient frozen", "input-gradient"),
     Row(1, 128, "even left-padding inputs_embeds logits_to_keep output_hidden_states return_dict frozen", "frozen"),
     Row(1, LONG, "even right-padding far-positions logits_to_keep return_dict eval-mode frozen", "frozen"),

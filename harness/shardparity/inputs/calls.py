@@ -7,7 +7,7 @@ from torch import nn
 
 from shardparity import compat
 from shardparity.catalog.attention import wants_an_eager_copy
-from shardparity.core.calls import VARIED, is_skipped
+from shardparity.core.calls import TURNS, VARIED, is_skipped
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
 from shardparity.inputs import arguments, reshaping, variations
@@ -32,7 +32,14 @@ class Call:
 
 class Calls:
     def __init__(
-        self, check: str, model: nn.Module, spec: ModelSpec, batch: Batch, replicas: int, settings: Settings
+        self,
+        check: str,
+        model: nn.Module,
+        spec: ModelSpec,
+        batch: Batch,
+        replicas: int,
+        settings: Settings,
+        turn: int | None = None,
     ) -> None:
         """In training, replicas are dealt the rows of every call but the long one. Any other call, each makes whole."""
         self.made: list[Call] = []
@@ -54,9 +61,9 @@ class Calls:
         }
         self._skipped |= set() if settings.extra_outputs else {"output_hidden_states", "output_attentions"}
         self._skipped |= {"autocast"} if settings.dtype == "float32" else set()
-        for row in TABLES[check]:
+        for row in TABLES[check] if turn is None else TABLES[check][turn::TURNS]:
             self._add(row)
-        if check == "forward" and not settings.skip_calls:
+        if check == "forward" and not settings.skip_calls and turn is None:
             given = {name for call in self.made for name in call.batch.labelled}
             unmade = (name for name in arguments.unused(self._signature) if name not in given)
             self.left_out = dict.fromkeys(unmade, "no value is made for this argument")

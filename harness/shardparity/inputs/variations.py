@@ -138,6 +138,13 @@ def _unlabelled(signature: Signature, batch: Batch) -> Batch | None:
     return replace(batch, labels=batch.labels | {"labels": labels})
 
 
+def _cache(signature: Signature, batch: Batch) -> Batch | None:
+    """Given labels, an encoder-decoder model keeps none."""
+    if not signature.takes("use_cache"):
+        return None
+    return replace(batch, labels={}) if batch.inputs.keys() & {"decoder_input_ids", "decoder_inputs_embeds"} else batch
+
+
 def _eval_mode(signature: Signature, batch: Batch) -> Batch | None:
     """Each replica would use batch statistics of its own."""
     return None if signature.replicas > 1 and batch_norms(signature.model) else batch
@@ -180,7 +187,7 @@ _VARIATIONS: dict[str, tuple[str, arguments.Maker]] = {
     "unused-experts": ("some experts unused", lambda signature, batch: batch if routers(signature.model) else None),
     "repeat": ("an earlier shape again", lambda _, batch: batch.rolled(1)),
     "eval-mode": ("eval mode", _eval_mode),
-    "cache": ("a cache", lambda signature, batch: batch if signature.takes("use_cache") else None),
+    "cache": ("a cache", _cache),
     "two-forwards": ("two forward passes before the backward pass", _two_forwards),
     "input-gradient": ("the inputs' gradients", _input_gradient),
     "autocast": ("under autocast", _unchanged),

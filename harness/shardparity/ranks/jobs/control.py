@@ -125,9 +125,8 @@ class Reference:
     ) -> Control:
         """Starts again without any optional call that turns out to be no standard for the twin."""
         stream = self._stream(case.microbatches) if case.check in TRAINING_CHECKS else []
-        calls = Calls(
-            case.check, self.model, self._spec, stream[0] if stream else self.batch, self._replicas, self._settings
-        )
+        batch = stream[0] if stream else self.batch
+        calls = Calls(case.check, self.model, self._spec, batch, self._replicas, self._settings, case.turn)
         watches = not self._has_a_float64_run(case)
         while True:
             control = Control(

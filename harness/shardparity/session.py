@@ -113,6 +113,10 @@ class Session:
     def back_ends(self) -> dict[str, bool]:
         return dict(self._runner.ask(".ranks.jobs.doctor:back_ends"))
 
+    def free_device_bytes(self) -> float | None:
+        free: float | None = self._runner.ask(".ranks.jobs.doctor:free_device_bytes", self.settings.device)
+        return free
+
     def on_ranks(self, job: str, case: Case) -> list[Any]:
         return self._runner.on_ranks(job, case, None)
 

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from shardparity.cli import asking, doctor, running, runs  # noqa: F401  They add their commands.
+from shardparity.cli import asking, doctor, qualify, running, runs  # noqa: F401  They add their commands.
 from shardparity.cli.app import app
 from shardparity.core.errors import UsageError
 from shardparity.reporting.text import harmless

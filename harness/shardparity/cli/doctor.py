@@ -15,18 +15,21 @@ from shardparity.ranks.postmortem import JobFailedError
 from shardparity.reporting.text import explanation, harmless, headline
 from shardparity.session import Session
 
-_TRIAL = {"checks": "gradients", "skip_calls": VARIED, "timeout": 60}
+TRIAL = {"checks": "gradients", "skip_calls": VARIED, "timeout": 60}
 
 
 @app.command()
 @taking(*(flag for flag in COMMON_FLAGS if flag.name in ("device", "timeout")))
 def doctor(**flags: Any) -> int:
     """Show devices, back ends and versions, and try a collective and a tiny model's splits."""
-    settings = Settings.parse(_TRIAL | {name: value for name, value in flags.items() if value}, FLAGS)
+    settings = Settings.parse(TRIAL | {name: value for name, value in flags.items() if value}, FLAGS)
     with launched() as cluster, Session(settings, cluster) as session:
-        _show_the_machine(session)
-        size = cluster.launch.size if cluster else max(2, len(session.environment["devices"]))
-        return 0 if _try_a_collective(session, size) and _try_cases(session) else 1
+        return 0 if examine(session, cluster.launch.size if cluster else None) else 1
+
+
+def examine(session: Session, size: int | None = None) -> bool:
+    _show_the_machine(session)
+    return _try_a_collective(session, size or max(2, len(session.environment["devices"]))) and _try_cases(session)
 
 
 def _show_the_machine(session: Session) -> None:

@@ -13,6 +13,7 @@ from shardparity.core.merging import first_difference
 from shardparity.core.run import FOLDER, Run
 from shardparity.core.settings import Settings
 
+_START_AGAIN = "or drop --resume to start again"
 _NOT_DECIDING = {"out", "resume", "diagnosis", "repro", "traces", "memory", "rank_memory", "timeout", "failed_in"}
 
 
@@ -38,13 +39,16 @@ def require_same_run(run: Run, cases: Sequence[Case], digest: str, environment: 
     """Or one file would hold results of two runs."""
     if not run.results:
         return
-    advice = "or drop --resume to start again"
     is_within = {result.id for result in run.results} <= {case.id for case in cases}
     if not is_within or run.digest not in (None, digest):
-        raise UsageError(f"{run.path} is of a run with other cases, settings or code; go back to those, {advice}")
+        raise UsageError(f"{run.path} is of a run with other cases, settings or code; go back to those, {_START_AGAIN}")
+    require_same_environment(run, environment)
+
+
+def require_same_environment(run: Run, environment: Mapping[str, Any]) -> None:
     if key := first_difference(run.environment, environment):
         then, now = run.environment.get(key), environment.get(key)
-        raise UsageError(f"{run.path} has the {key} {then}, and this run {now}; go back to that, {advice}")
+        raise UsageError(f"{run.path} has the {key} {then}, and this run {now}; go back to that, {_START_AGAIN}")
 
 
 def failed_cases(cases: Sequence[Case], name: str) -> tuple[list[Case], str]:

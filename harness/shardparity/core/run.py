@@ -17,6 +17,7 @@ from shardparity.core.files import (
     too_deep,
     write_atomically,
 )
+from shardparity.core.qualification import Qualification
 from shardparity.core.results import Outcome, Result
 from shardparity.core.sharding import Share
 
@@ -38,6 +39,7 @@ class Run:
     shard: Share | None = None
     digest: str | None = None
     """Of the cases that the run set out to do, and the settings that decide their outcomes."""
+    qualification: Qualification | None = None
     _next_save: float = float("-inf")
     _texts: dict[int, tuple[Result, str]] = field(default_factory=dict)
 
@@ -81,7 +83,8 @@ class Run:
             started = started if started.tzinfo else started.replace(tzinfo=UTC)
             share = Share.model_validate(shard) if shard else None
             complete, digest = bool(document.get("complete")), document.get("digest")
-            return cls(path, dict(document["environment"]), results, started, complete, share, digest)
+            added = Qualification.model_validate(found) if (found := document.get("qualification")) else None
+            return cls(path, dict(document["environment"]), results, started, complete, share, digest, added)
         except UsageError:
             raise
         except RecursionError:
@@ -135,6 +138,7 @@ class Run:
             **({"shard": self.shard.model_dump()} if self.shard else {}),
             **({"digest": self.digest} if self.digest else {}),
             "environment": self.environment,
+            **({"qualification": self.qualification.model_dump(mode="json")} if self.qualification else {}),
         }
         opening = json.dumps(document, indent=1, allow_nan=False).removesuffix("\n}")
         results = ",\n".join(map(self._text_of, self.results))

@@ -15,7 +15,7 @@ from shardparity.selftest.trial import Bench, Trial
 
 # Each planted hang costs this long.
 DEFAULT_TIMEOUT = 60
-_LEAST_SHARE_NAMED = 0.9
+LEAST_SHARE_NAMED = 0.9
 _ROW = "{:<29} {:<22} {:<22} {:<12} {}"
 
 
@@ -40,8 +40,8 @@ def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any]) 
 
 def _print_row(console: Console, trial: Trial) -> None:
     last, fault = trial.results[-1], trial.fault
-    verdict = f"{last.check} {last.outcome}" if trial.is_caught else "false alarm" if trial.control else "missed"
-    verdict, named = "broken" if trial.is_broken else verdict, ""
+    verdict = {"caught": f"{last.check} {last.outcome}", "excused": "missed"}.get(trial.verdict, trial.verdict)
+    named = ""
     if trial.is_caught and fault.names:
         named = f"{'right' if trial.is_named_rightly else 'WRONG'}: {trial.named or 'nothing'}"
     row = _ROW.format(
@@ -61,9 +61,7 @@ def _conclude(console: Console, trials: list[Trial]) -> int:
     caught = [trial for trial in trials if trial.is_caught]
     placed = [trial for trial in caught if trial.fault.names]
     named, usual = sum(trial.is_named_rightly for trial in placed), [trial.allclose for trial in trials]
-    is_sound = all(trial.is_caught or trial.is_excused for trial in trials) and named >= _LEAST_SHARE_NAMED * len(
-        placed
-    )
+    is_sound = all(trial.is_caught or trial.is_excused for trial in trials) and named >= LEAST_SHARE_NAMED * len(placed)
     console.print(
         f"\nshardparity caught {len(caught)} of {len(trials)}, "
         f"and named the right module or parameter for {named} of the {len(placed)} that have one",

@@ -36,6 +36,14 @@ class Trial:
         return bool(self.fault.faint) and self.results[-1].dtype != "float32" and self.control is None
 
     @property
+    def verdict(self) -> str:
+        if self.is_broken:
+            return "broken"
+        if self.control:
+            return "caught" if self.is_caught else "false alarm"
+        return "excused" if self.is_excused else "missed"
+
+    @property
     def named(self) -> str | None:
         diagnosis = self.results[-1].diagnosis
         return (diagnosis.module or diagnosis.parameter) if diagnosis else None
@@ -48,6 +56,7 @@ class Trial:
 @dataclass
 class Bench:
     flags: dict[str, Any]
+    with_usual_test: bool = True
     environment: dict[str, Any] = field(default_factory=dict)
     _controls: dict[tuple[str, str], Any] = field(default_factory=dict)
 
@@ -59,7 +68,7 @@ class Bench:
                 results.append(session.run(case))
                 if results[-1].outcome in _CATCHES:
                     break
-            usual = _usual_test(session, fault)
+            usual = _usual_test(session, fault) if self.with_usual_test else ""
         control = self._control(fault, results[-1].check) if results[-1].outcome in _CATCHES else None
         is_false = usual == "caught" and self._control(fault, "") != "missed"
         return Trial(fault, results, control, "false alarm" if is_false else usual)

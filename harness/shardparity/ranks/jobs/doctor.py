@@ -14,6 +14,10 @@ def back_ends() -> dict[str, bool]:
     }
 
 
+def free_device_bytes(device: str) -> float | None:
+    return find_devices(device).free_bytes()
+
+
 def collective(device: str) -> tuple[str, str, bool]:
     """This rank's device, its back end, and whether a sum and a gather came out right."""
     rank, size = dist.get_rank(), dist.get_world_size()

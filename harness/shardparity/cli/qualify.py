@@ -1,0 +1,99 @@
+"""`shardparity qualify`: the first run on a new machine."""
+
+import hashlib
+import os
+import time
+from typing import Annotated, Any
+
+import typer
+from pydantic import Field
+
+from shardparity.cli.app import app, console, taking
+from shardparity.cli.doctor import TRIAL, examine
+from shardparity.core.claiming import claiming
+from shardparity.core.earlier import open_run, require_same_environment
+from shardparity.core.errors import UsageError
+from shardparity.core.flags import COMMON_FLAGS
+from shardparity.core.memory import GIB, free_memory
+from shardparity.core.qualification import Qualification
+from shardparity.core.section import FLAGS, Integer, Number, Section
+from shardparity.core.settings import Settings
+from shardparity.qualify.collecting import collect, parts_left
+from shardparity.qualify.parts import DEFAULT_CHECKPOINT, all_parts
+from shardparity.qualify.summary import conclude
+from shardparity.ranks.launch import Launch
+from shardparity.session import Session
+
+# What one part takes while it runs: mostly a reference process and two ranks, each with a context on the device.
+_CORES, _HOST_BYTES, _DEVICE_BYTES = 2, 8 * GIB, 5 * GIB
+_MOST_JOBS = 12
+_SECONDS_TO_END = 15
+
+
+class _Own(Section):
+    checkpoint: Annotated[str, Field(min_length=1)] | None = None
+    minutes: Number = Field(10, gt=0, le=10**6)
+    jobs: Annotated[Integer, Field(ge=1, le=256)] | None = None
+
+
+@app.command()
+@taking(*(flag for flag in COMMON_FLAGS if flag.name in ("device", "hardware", "seed", "out", "resume")))
+def qualify(
+    checkpoint: Annotated[
+        str | None,
+        typer.Option(
+            "--checkpoint", metavar="MODEL", help=f"A hub id or a folder. The default is {DEFAULT_CHECKPOINT}."
+        ),
+    ] = None,
+    minutes: Annotated[
+        str | None, typer.Option("--minutes", metavar="N", help="Stop by then, and save. The default is 10.")
+    ] = None,
+    jobs: Annotated[
+        str | None,
+        typer.Option("--jobs", metavar="N", help="Parts at a time. By default, what cores and memory allow."),
+    ] = None,
+    **flags: Any,
+) -> int:
+    """Qualify a machine: doctor, the quick profile and the selftest in each dtype, and one real checkpoint."""
+    began, flags = time.monotonic(), _given(flags)
+    own = _Own.parse(_given({"checkpoint": checkpoint, "minutes": minutes, "jobs": jobs}), FLAGS)
+    settings = Settings.parse(TRIAL | flags, FLAGS)
+    if Launch.from_environment():
+        raise UsageError("qualify starts its own ranks; run it once on each machine, without a launcher")
+    run, parts = open_run(settings), all_parts(own.checkpoint)
+    digest = hashlib.sha256(f"qualify {settings.seed}".encode()).hexdigest()
+    if settings.resume and run.environment and run.digest != digest:
+        raise UsageError(f"{run.path} is not of qualify with this seed; go back to that, or drop --resume")
+
+    with claiming(run.path):
+        with Session(settings) as session:
+            if run.environment:
+                require_same_environment(run, session.environment)
+            run.environment, run.digest = session.environment, digest
+            run.qualification = run.qualification or Qualification()
+            # Or an older run's file would pass for this one's.
+            run.save(complete=False)
+            lanes = own.jobs or _fitting_jobs(session)
+            if not examine(session):
+                run.qualification.broken["doctor"] = "a collective or a tiny model's split failed; see above"
+                run.save(complete=False)
+                return conclude(console(), run, parts_left(run.qualification, parts))
+        print(f"running {len(parts)} parts, {lanes} at a time", flush=True)
+        run.qualification.seconds += time.monotonic() - began
+        shared = {name: value for name, value in flags.items() if name not in ("out", "resume")}
+        try:
+            collect(console(), run, parts, shared, lanes, began + own.minutes * 60 - _SECONDS_TO_END)
+        finally:
+            status = conclude(console(), run, parts_left(run.qualification, parts))
+    return status
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _fitting_jobs(session: Session) -> int:
+    room = [len(os.sched_getaffinity(0)) // _CORES, free_memory() // _HOST_BYTES, _MOST_JOBS]
+    if (free := session.free_device_bytes()) is not None:
+        room.append(int(free // _DEVICE_BYTES))
+    return max(1, min(room))

@@ -1,0 +1,89 @@
+"""Processes that run parts side by side. Each has a reference process and ranks of its own."""
+
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from shardparity.core import leftovers
+from shardparity.core.errors import UsageError
+from shardparity.qualify.parts import Found, Part
+
+
+@dataclass(frozen=True)
+class Ended:
+    error: str = ""
+
+
+def run_side_by_side(
+    parts: Sequence[Part], arguments: tuple[Any, ...], count: int, deadline: float
+) -> Generator[tuple[Part, Found | Ended]]:
+    """Until all have ended, or until `deadline` on the monotonic clock."""
+    waiting, lanes = list(parts), list[_Lane]()
+    try:
+        while (waiting or lanes) and time.monotonic() < deadline:
+            while waiting and len(lanes) < count:
+                lanes.append(_Lane(waiting.pop(0), arguments))
+            ready = wait([lane.connection for lane in lanes], min(deadline - time.monotonic(), 60))
+            for lane in [lane for lane in lanes if lane.connection in ready]:
+                yield lane.part, (news := lane.receive())
+                if isinstance(news, Ended) and waiting and not news.error:
+                    lane.begin(waiting.pop(0))
+                elif isinstance(news, Ended):
+                    lanes.remove(lane)
+                    lane.close()
+    finally:
+        for lane in lanes:
+            lane.close()
+
+
+class _Lane:
+    def __init__(self, part: Part, arguments: tuple[Any, ...]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, arguments))
+        self._process.start()
+        theirs.close()
+        self._pid = int(self._process.pid or 0)
+        leftovers.hold(self._pid)
+        self.begin(part)
+
+    def begin(self, part: Part) -> None:
+        self.part = part
+        self.connection.send(part)
+
+    def receive(self) -> Found | Ended:
+        try:
+            news: Found | Ended = self.connection.recv()
+        except (EOFError, OSError):
+            self._process.join(5)
+            return Ended(f"its process ended with the status {self._process.exitcode}")
+        return news
+
+    def close(self) -> None:
+        """Its own janitor removes the ranks and folders that it leaves."""
+        self._process.kill()
+        self._process.join()
+        leftovers.release(self._pid)
+        self.connection.close()
+
+
+def _serve(connection: Connection, arguments: tuple[Any, ...]) -> None:
+    # Ctrl-C is for the main process alone, which saves what has been found.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.setpgid(0, 0)
+    while True:
+        part, error = connection.recv(), ""
+        try:
+            for found in part.run(*arguments):
+                connection.send(found)
+        except UsageError as refusal:
+            error = str(refusal)
+        except Exception:
+            error = traceback.format_exc()
+        connection.send(Ended(error))

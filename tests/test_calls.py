@@ -146,6 +146,13 @@ def test_an_expectation_holds_whichever_calls_show_its_value(verdict, folder):
     assert (result["expectation"], len({each["call"] for each in result["findings"]}) > 1) == ("known", True)
 
 
+def test_the_values_of_a_tuple_keep_their_names(shardparity):
+    words = ("--tp", 2, "--parallelizer", "splits:bias_twice", "--checks", "forward")
+    result = shardparity("check", BERT, *words, varied=True).result
+    assert sum("return_dict=False" in call for call in result["calls"]) > 2
+    assert [name for name in result["wrong"] if name.startswith("output")] == []
+
+
 def test_a_model_that_ran_without_its_images_did_not_pass(shardparity):
     result = shardparity("check", "own_models:blind_to_images", "--checks", "forward").result
     assert (result["outcome"], "without image inputs" in result["message"]) == ("inconclusive", True)

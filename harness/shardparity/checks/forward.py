@@ -47,6 +47,7 @@ def observe(subject: Subject) -> Observation:
         own.vary(call)
     if eager is not None:
         other = _Caller(subject, eager, seen)
+        other.fields = own.fields
         other.with_states("eager")
         for call in (call for call in subject.calls if "eager" in call.kinds):
             other.vary(call)
@@ -63,7 +64,8 @@ class _Caller:
         self._is_eager = compat.attention_implementation(model) == "eager"
         self._cache_name = compat.cache_argument(model) if subject.task.decodes else None
         self._on_a_cache = without_router_loss(model)
-        self._fields: list[str] = []
+        self.fields: list[str] = []
+        """Of the usual call's output."""
         self._twin = subject.split(model)
 
     def with_states(self, *kinds: str) -> None:
@@ -97,7 +99,7 @@ class _Caller:
         casting = torch.autocast(subject.device.type, subject.dtype) if is_cast else contextlib.nullcontext()
         with subject.running(), casting, torch.set_grad_enabled("grad-mode" in call.kinds):
             output = self._twin(*positional, **arguments)
-        self._fields = self._fields or (list(output) if isinstance(output, Mapping) else [])
+        self.fields = self.fields or (list(output) if isinstance(output, Mapping) else [])
         self._record(call, group, self._by_name(output) if "return_dict" in call.kinds else output, call.batch.labelled)
         seen.main = seen.main or main_value(seen.values)
         seen.absent = seen.absent or (not seen.calls and output is None and subject.may_be_silent())
@@ -125,8 +127,10 @@ class _Caller:
 
     def _by_name(self, output: Any) -> Any:
         """A tuple under the names that the usual call gave its values, since expectations go by those."""
-        is_named = isinstance(output, tuple) and len(output) == len(self._fields)
-        return dict(zip(self._fields, output, strict=True)) | {"tuple": True} if is_named else output
+        for fields in (self.fields, [name for name in self.fields if name != "loss"]):
+            if isinstance(output, tuple) and len(output) == len(fields):
+                return dict(zip(fields, output, strict=True)) | {"tuple": True}
+        return output
 
     def _caching(self, wanted: bool) -> Arguments:
         return {"use_cache": wanted} if "use_cache" in self._takes else {}

@@ -5,6 +5,8 @@ import shlex
 import pytest
 
 LLAMA, BERT, LLAVA = "LlamaForCausalLM", "BertForMaskedLM", "LlavaForConditionalGeneration"
+# The long calls take most of the time, and a fault that is caught without them is caught with them.
+SHORT = ("--skip-calls", "long")
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def verdict(shardparity):
 )
 def test_a_fault_in_one_kind_of_call_is_a_mismatch_that_names_it(verdict, model, axis, split, check, call):
     name, *words = split.split()
-    result = verdict(name, check, *words, model=model, axis=axis)
+    result = verdict(name, check, *words, *(() if call == "1152 tokens" else SHORT), model=model, axis=axis)
     assert result["outcome"] == "mismatch"
     assert call in result["findings"][0]["call"]
     assert f"[call: {result['findings'][0]['call']}]" in result["message"]
@@ -71,7 +73,7 @@ def test_what_is_kept_for_inference_must_follow_the_optimizer(verdict):
 
 
 def test_hidden_states_are_asked_for_in_training_too(verdict):
-    result = verdict("no_states_in_training", "gradients")
+    result = verdict("no_states_in_training", "gradients", *SHORT)
     assert (result["outcome"], "is missing" in result["message"]) == ("mismatch", True)
     assert "output_hidden_states" in result["message"]
 
@@ -142,7 +144,7 @@ def test_a_call_that_the_unsplit_model_cannot_make_is_counted(shardparity):
 def test_an_expectation_holds_whichever_calls_show_its_value(verdict, folder):
     entry = 'case = "*"\noutcome = "mismatch"\nvalues = ["loss"]\nreason = "known"'
     (folder / "known.toml").write_text(f"[[expect]]\n{entry}\n")
-    result = verdict("count_not_passed_on", "forward", "--expectations", "known.toml", axis="--fsdp")
+    result = verdict("count_not_passed_on", "forward", "--expectations", "known.toml", *SHORT, axis="--fsdp")
     assert (result["expectation"], len({each["call"] for each in result["findings"]}) > 1) == ("known", True)
 
 

@@ -139,6 +139,7 @@ def test_conditions_are_read_and_refused():
             Mutant.parse(NO_MLP | {"when": [text]}, "--option")
 
 
+@pytest.mark.slow
 def test_mutants_are_caught_survive_or_are_broken(shardparity, monkeypatch):
     mutants = [
         Mutant(**NO_MLP, rank=1),

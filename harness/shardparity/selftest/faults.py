@@ -31,8 +31,8 @@ class Fault(Section):
     settings: dict[str, Any] = Field(default_factory=dict)
     """Those without which the faulty code never runs."""
     faint: str = ""
-    stops: str = ""
-    """The check that the fault hangs or aborts. Anywhere else, that is the planted code being broken."""
+    stops: tuple[str, ...] = ()
+    """The checks that the fault hangs or aborts. Anywhere else, that is the planted code being broken."""
 
 
 def planted_faults(names: Sequence[str] = ()) -> list[Fault]:

@@ -29,7 +29,7 @@ class Trial:
     @property
     def is_broken(self) -> bool:
         last = self.results[-1]
-        return last.outcome in (Outcome.ERROR, Outcome.TIMEOUT) and last.check != self.fault.stops
+        return last.outcome in (Outcome.ERROR, Outcome.TIMEOUT) and last.check not in self.fault.stops
 
     @property
     def is_excused(self) -> bool:

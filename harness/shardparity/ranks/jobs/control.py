@@ -43,6 +43,7 @@ from shardparity.inputs.make import make_batch
 from shardparity.ranks.devices import find_devices, supporting
 from shardparity.ranks.jobs.models import arithmetic_of, build_for, dtype_of
 from shardparity.ranks.lookahead import DEPTH
+from shardparity.ranks.threads import idle_cores
 
 # Not a multiple of any usual number of micro-batches, so that no two steps get the same ones.
 _MADE_UP_BATCHES = 5
@@ -225,7 +226,9 @@ class Reference:
         # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
         subject.calls = [] if subject.replica else control.calls_of_run(run[1])
         subject.is_plain_run = is_plain
-        seen: Observation = load_check(case.check).observe(subject)
+        # The plain run keeps a rank's one thread, so that it rounds as a rank does.
+        with idle_cores() if self._spec.is_checkpoint and not is_plain else contextlib.nullcontext():
+            seen: Observation = load_check(case.check).observe(subject)
         control.optional |= subject.optional
         if subject.has_drawn and not control.watches_draws:
             raise _DrawsError

@@ -45,18 +45,20 @@ class SplitVocabulary:
     def parallelize(self, model: Any, context: Context) -> Any:
         assert context.mesh is not None
         head = model.lm_head = _PaddedHead(model.lm_head, context.mesh)
-        model.loss_function = lambda logits, labels, *_, **__: self._loss(head, labels)
+        model.loss_function = lambda logits, labels, *_, **more: self._loss(head, labels, more)
         return _sampling_together(model)
 
     def shards(self, model: Any, context: Context) -> dict[str, Shard]:
         return {"lm_head.weight": Shard("lm_head.weight", 0, model.lm_head.tokens)}
 
-    def _loss(self, head: _PaddedHead, labels: torch.Tensor) -> torch.Tensor:
-        counts = labels[:, 1:] != -100
-        scores, targets = self._real(head, head.scores[:, :-1][counts].float()), labels[:, 1:][counts]
+    def _loss(self, head: _PaddedHead, labels: torch.Tensor, more: dict[str, Any]) -> torch.Tensor:
+        shifted = F.pad(labels[:, 1:], (0, 1), value=-100) if more.get("shift_labels") is None else more["shift_labels"]
+        counts = shifted != -100
+        scores, targets = self._real(head, head.scores[counts].float()), shifted[counts]
         scores = scores - head.ranks.reduce(scores.detach().amax(-1, keepdim=True), dist.ReduceOp.MAX)
         is_target = targets[:, None] == torch.arange(scores.shape[1], device=scores.device) + head.first
-        return (self._total(head, scores.exp().sum(-1)).log() - head.ranks.sum((scores * is_target).sum(-1))).mean()
+        losses = self._total(head, scores.exp().sum(-1)).log() - head.ranks.sum((scores * is_target).sum(-1))
+        return losses.mean() if (count := more.get("num_items_in_batch")) is None else losses.sum() / count
 
     def _real(self, head: _PaddedHead, scores: torch.Tensor) -> torch.Tensor:
         return scores[:, : len(head.tokens)]

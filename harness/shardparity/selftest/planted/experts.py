@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardparity.selftest.planted.layers import part_of, ranks_of
+from shardparity.selftest.planted.layers import part_of, ranks_of, rows_and_tokens
 
 
 def split(model: Any, mesh: DeviceMesh, sums_routing_gradients: bool = True) -> Any:
@@ -72,8 +72,8 @@ def unused_expert_not_reduced(model: Any, mesh: DeviceMesh) -> Any:
 
 def router_loss_by_own_tokens(model: Any, mesh: DeviceMesh) -> Any:
     def reweigh(_: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        if output.aux_loss is not None and output.loss is not None:
-            own = output.loss.new_tensor(kwargs["input_ids"].numel())
+        if getattr(output, "aux_loss", None) is not None and output.loss is not None:
+            own = output.loss.new_tensor(rows_and_tokens(args, kwargs).numel())
             excess = own * mesh.size() / ranks_of(mesh).reduce(own.clone()) - 1
             # As in the report, the loss that is shown stays right.
             output.loss = output.loss + model.router_aux_loss_coef * excess * (

@@ -18,6 +18,12 @@ def part_of(weight: torch.Tensor, mesh: DeviceMesh, axis: int = 0) -> nn.Paramet
     return nn.Parameter(weight.detach().chunk(mesh.size(), axis)[mesh.get_local_rank()].clone(), weight.requires_grad)
 
 
+def rows_and_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Size:
+    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    text: torch.Tensor = next(each for each in given if each is not None)
+    return text.shape[:2]
+
+
 class Column(nn.Module):
     def __init__(self, linear: Any, mesh: DeviceMesh) -> None:
         super().__init__()

@@ -19,6 +19,7 @@ from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.microbatches import Microbatch, label_count
 from shardparity.parallelizers.training.results import Losses, Update
 from shardparity.parallelizers.training.trainer import Trainer
+from shardparity.selftest.planted.layers import rows_and_tokens
 
 
 def replicate(model: Any, mesh: DeviceMesh, **settings: Any) -> Any:
@@ -41,7 +42,7 @@ def new_shape_erases_gradients(model: Any, mesh: DeviceMesh) -> Any:
     lengths: list[int] = []
 
     def rebuild(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        lengths.append(kwargs["input_ids"].shape[1])
+        lengths.append(rows_and_tokens(args, kwargs)[1])
         if len(set(lengths[-2:])) > 1:
             model.zero_grad()
 

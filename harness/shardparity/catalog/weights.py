@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,6 +31,7 @@ def enliven(model: nn.Module, seed: int, only: Collection[str] | None = None) ->
         return torch.randn(like.shape, generator=generator, dtype=torch.float32)
 
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    head_sizes = _unscaled_queries(model)
     for name, weight in model.named_parameters():
         # What a tiny model froze is a fixed table, such as sinusoids, that checkpoints do not keep.
         if not (weight.is_floating_point() and (weight.requires_grad if only is None else name in only)):
@@ -40,7 +42,7 @@ def enliven(model: nn.Module, seed: int, only: Collection[str] | None = None) ->
             weight.copy_(normal(name, weight) * EMBEDDING_SPREAD)
         else:
             # Keeps the size of what passes through, so that every layer matters.
-            weight.copy_(normal(name, weight) / math.sqrt(_fan_in(weight)))
+            weight.copy_(normal(name, weight) / math.sqrt(_fan_in(weight) * head_sizes.get(id(weight), 1)))
 
     saved = model.state_dict().keys() if only is None else ()
     for name, buffer in model.named_buffers():
@@ -49,6 +51,14 @@ def enliven(model: nn.Module, seed: int, only: Collection[str] | None = None) ->
                 buffer.copy_(normal(name, buffer) * VECTOR_SPREAD)
             elif bool((buffer == 1).all()):
                 buffer.copy_((normal(name, buffer) * VECTOR_SPREAD).exp())
+
+
+def _unscaled_queries(model: nn.Module) -> dict[int, int]:
+    """T5's attention leaves it to the query weights to scale its scores. Sharp scores magnify rounding."""
+    modules: list[Any] = [
+        each for each in model.modules() if hasattr(each, "key_value_proj_dim") and hasattr(each, "q")
+    ]
+    return {id(each.q.weight): each.key_value_proj_dim for each in modules}
 
 
 def _fan_in(weight: torch.Tensor) -> int:

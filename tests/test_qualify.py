@@ -14,6 +14,7 @@ from shardparity.core.settings import DTYPES
 from shardparity.qualify import parts
 from shardparity.qualify.collecting import collect, parts_left
 from shardparity.qualify.summary import conclude
+from shardparity.ranks.pool import Pool
 from shardparity.selftest.faults import planted_faults
 
 
@@ -41,7 +42,10 @@ def test_right_splits_and_faults_give_the_room_for_a_limit(folder, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(folder / "empty"))
     (planted,) = planted_faults(["fp16-reduce"])
     chosen = [parts.QuickProfile("float32", "2/50"), parts.Planted("float32", planted), parts.BadDevice("float32")]
+    Pool(["a worker before"]).close()
     status, printed = qualified(Run.start("run.json"), [*chosen, parts.Checkpoint(None)])
+    time.sleep(0.5)
+    Pool(["one after, from the same fork server"]).close()
 
     assert (status, "qualified, without checkpoint distilbert/distilgpt2" in printed) == (0, True), printed
     run = Run.read(folder / "run.json")

@@ -1,18 +1,19 @@
 """Processes that run parts side by side. Each has a reference process and ranks of its own."""
 
-import multiprocessing
-import os
-import signal
+import subprocess
+import sys
 import time
 import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from shardparity.core import leftovers
 from shardparity.core.errors import UsageError
 from shardparity.qualify.parts import Found, Part
+
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,14 @@ def run_side_by_side(
 
 class _Lane:
     def __init__(self, part: Part, arguments: tuple[Any, ...]) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, arguments))
-        self._process.start()
+        self.connection, theirs = Pipe()
+        # A child of multiprocessing would share this process's temporary folder, and remove it as it ends.
+        command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
+        # In a group of its own, so that Ctrl-C reaches the main process alone, which saves what has been found.
+        self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0)
         theirs.close()
-        self._pid = int(self._process.pid or 0)
-        leftovers.hold(self._pid)
+        leftovers.hold(self._process.pid)
+        self.connection.send(arguments)
         self.begin(part)
 
     def begin(self, part: Part) -> None:
@@ -61,22 +63,20 @@ class _Lane:
         try:
             news: Found | Ended = self.connection.recv()
         except (EOFError, OSError):
-            self._process.join(5)
-            return Ended(f"its process ended with the status {self._process.exitcode}")
+            return Ended(f"its process ended with the status {self._process.wait()}")
         return news
 
     def close(self) -> None:
         """Its own janitor removes the ranks and folders that it leaves."""
         self._process.kill()
-        self._process.join()
-        leftovers.release(self._pid)
+        self._process.wait()
+        leftovers.release(self._process.pid)
         self.connection.close()
 
 
-def _serve(connection: Connection, arguments: tuple[Any, ...]) -> None:
-    # Ctrl-C is for the main process alone, which saves what has been found.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.setpgid(0, 0)
+def serve(descriptor: int) -> None:
+    connection: Connection = Connection(descriptor)
+    arguments = connection.recv()
     while True:
         part, error = connection.recv(), ""
         try:

@@ -1,5 +1,6 @@
 """Processes that run parts side by side. Each has a reference process and ranks of its own."""
 
+import contextlib
 import subprocess
 import sys
 import time
@@ -57,7 +58,9 @@ class _Lane:
 
     def begin(self, part: Part) -> None:
         self.part = part
-        self.connection.send(part)
+        # A process that has died is found out when its answer is awaited.
+        with contextlib.suppress(OSError):
+            self.connection.send(part)
 
     def receive(self) -> Found | Ended:
         try:

@@ -13,7 +13,7 @@ from shardparity.cli.doctor import TRIAL, examine
 from shardparity.core.claiming import claiming
 from shardparity.core.earlier import open_run, require_same_environment
 from shardparity.core.errors import UsageError
-from shardparity.core.flags import COMMON_FLAGS
+from shardparity.core.flags import COMMON_FLAGS, given
 from shardparity.core.memory import GIB, free_memory
 from shardparity.core.qualification import Qualification
 from shardparity.core.section import FLAGS, Integer, Number, Section
@@ -55,8 +55,8 @@ def qualify(
     **flags: Any,
 ) -> int:
     """Qualify a machine: doctor, the quick profile and the selftest in each dtype, and one real checkpoint."""
-    began, flags = time.monotonic(), _given(flags)
-    own = _Own.parse(_given({"checkpoint": checkpoint, "minutes": minutes, "jobs": jobs}), FLAGS)
+    began, flags = time.monotonic(), given(flags)
+    own = _Own.parse(given({"checkpoint": checkpoint, "minutes": minutes, "jobs": jobs}), FLAGS)
     settings = Settings.parse(TRIAL | flags, FLAGS)
     if Launch.from_environment():
         raise UsageError("qualify starts its own ranks; run it once on each machine, without a launcher")
@@ -86,10 +86,6 @@ def qualify(
         finally:
             status = conclude(console(), run, parts_left(run.qualification, parts))
     return status
-
-
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _fitting_jobs(session: Session) -> int:

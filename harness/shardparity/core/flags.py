@@ -1,6 +1,6 @@
 """The flags that the command line and pytest share. Values stay text until the typed config parses them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Flag(NamedTuple):
@@ -13,6 +13,10 @@ class Flag(NamedTuple):
     @property
     def spelled(self) -> str:
         return self.name.replace("_", "-")
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 SELECTION_FLAGS = (

@@ -1,6 +1,7 @@
 """What `shardparity qualify` adds to a run file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -69,10 +70,8 @@ def margins_of(results: Sequence[Result], faults: Sequence[FaultRecord], dtypes:
         }
         bad_device = {BAD_DEVICE: planted.pop(BAD_DEVICE, None)}
         for figure, good, bad in (("ratio", splits, planted), ("device_ratio", devices, bad_device)):
-            worst, smallest = _ranked(good)[-1:] or [None], _ranked(bad)[:1] or [None]
-            found.append(
-                Margin(dtype=dtype, figure=figure, limit=limit, worst_right=worst[0], smallest_fault=smallest[0])
-            )
+            worst, smallest = _extreme(max, good), _extreme(min, bad)
+            found.append(Margin(dtype=dtype, figure=figure, limit=limit, worst_right=worst, smallest_fault=smallest))
     return found
 
 
@@ -80,6 +79,6 @@ def _blames_the_device(result: Result) -> bool:
     return result.outcome is Outcome.MISMATCH and result.ratio == result.device_ratio
 
 
-def _ranked(ratios: dict[str, float | None]) -> list[Extreme | None]:
-    known = sorted((ratio, name) for name, ratio in ratios.items() if ratio is not None)
-    return [Extreme(ratio=ratio, of=name) for ratio, name in known]
+def _extreme(pick: Callable[..., Any], ratios: dict[str, float | None]) -> Extreme | None:
+    found = pick(((ratio, name) for name, ratio in ratios.items() if ratio is not None), default=None)
+    return Extreme(ratio=found[0], of=found[1]) if found else None

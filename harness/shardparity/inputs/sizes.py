@@ -18,7 +18,7 @@ _FEWEST_FRAMES, _MOST_FRAMES = 5, 1536
 _LARGE_MODEL = 10**7
 # In floats: a picture of 224 pixels a side, or Whisper's half minute.
 _DEAR_ROW = 2**17
-_MANY_ROWS = 10
+MANY_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class Sizes:
         floats = sum(each.numel() for each in usual.inputs.values() if is_float(each)) // max(1, usual.rows)
         self._has_dear_rows = self.is_large and floats > _DEAR_ROW
         if self.is_large:
-            self._limits = _Limits(rows=2 if floats else _MANY_ROWS, tokens=64, scale=0.3)
+            self._limits = _Limits(rows=2 if floats else MANY_ROWS, tokens=64, scale=0.3)
         else:
             rows = max(2, min(64, 2**18 // max(1, floats)))
             self._limits = _Limits(rows, tokens=VERY_LONG, scale=math.inf if floats < 2**15 else 1.5)
 
     def rows(self, wanted: int) -> int:
-        return 1 if self._has_dear_rows and wanted < _MANY_ROWS else min(wanted, self._limits.rows)
+        return 1 if self._has_dear_rows and wanted < MANY_ROWS else min(wanted, self._limits.rows)
 
     def length(self, wanted: int) -> int:
         count = wanted if self._is_fused else _WITHOUT_FUSION.get(wanted, wanted)

@@ -13,7 +13,7 @@ from shardparity.core.spec import Task
 from shardparity.inputs import arguments, derived, reshaping
 from shardparity.inputs.batch import IGNORED, Batch
 from shardparity.inputs.signature import Signature, is_float
-from shardparity.inputs.sizes import Sizes
+from shardparity.inputs.sizes import MANY_ROWS, Sizes
 
 FARTHEST_POSITION = 8200
 DIFFERENTIABLE = {"inputs_embeds", "decoder_inputs_embeds", "pixel_values", "input_features", "encoder_hidden_states"}
@@ -34,7 +34,7 @@ class Variation:
 def rows(sizes: Sizes, wanted: int, replicas: int) -> Variation:
     """That many for each of `replicas`."""
     count = sizes.rows(wanted)
-    kind = "one-row" if count == 1 else "few-rows" if count < 10 else "many-rows"
+    kind = "one-row" if count == 1 else "few-rows" if count < MANY_ROWS else "many-rows"
     return Variation(
         kind, "one row" if count == 1 else f"{count} rows", lambda batch: batch.rows_at(range(count * replicas))
     )

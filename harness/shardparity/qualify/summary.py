@@ -12,7 +12,7 @@ from shardparity.core.qualification import Extreme, FaultRecord, Margin, Qualifi
 from shardparity.core.run import Run
 from shardparity.core.settings import DTYPES
 from shardparity.reporting.text import explanation, harmless, headline, tally
-from shardparity.selftest.report import LEAST_SHARE_NAMED
+from shardparity.selftest.report import are_enough_named
 
 
 def conclude(console: Console, run: Run, left: Sequence[str]) -> int:
@@ -36,7 +36,7 @@ def conclude(console: Console, run: Run, left: Sequence[str]) -> int:
     for dtype in DTYPES:
         faults = [fault for fault in record.faults if fault.dtype == dtype]
         named = [fault.is_named_rightly for fault in faults if fault.is_named_rightly is not None]
-        is_sound &= sum(named) >= LEAST_SHARE_NAMED * len(named)
+        is_sound &= are_enough_named(named)
         say(f"{dtype}: {tally([result for result in run.results if result.dtype == dtype])}; {_counts(faults, named)}")
     for part, why in record.skipped.items():
         say(f"skipped: {part}: {why}", "yellow")

@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from shardparity.core.flags import given
 from shardparity.core.run import Run
 from shardparity.core.section import FLAGS
 from shardparity.core.settings import Settings
@@ -15,12 +16,12 @@ from shardparity.selftest.trial import Bench, Trial
 
 # Each planted hang costs this long.
 DEFAULT_TIMEOUT = 60
-LEAST_SHARE_NAMED = 0.9
+_LEAST_SHARE_NAMED = 0.9
 _ROW = "{:<29} {:<22} {:<22} {:<12} {}"
 
 
 def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any]) -> int:
-    flags = {"timeout": DEFAULT_TIMEOUT} | {name: value for name, value in flags.items() if value is not None}
+    flags = {"timeout": DEFAULT_TIMEOUT} | given(flags)
     settings, faults = Settings.parse(flags, FLAGS), planted_faults(names)
     record = Run.start(settings.out) if settings.out else None
     bench, trials = Bench(flags), list[Trial]()
@@ -36,6 +37,10 @@ def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any]) 
             record.results += trials[-1].results
             record.save(complete=len(trials) == len(faults))
     return _conclude(console, trials)
+
+
+def are_enough_named(rightly: Sequence[bool]) -> bool:
+    return sum(rightly) >= _LEAST_SHARE_NAMED * len(rightly)
 
 
 def _print_row(console: Console, trial: Trial) -> None:
@@ -59,12 +64,12 @@ def _print_row(console: Console, trial: Trial) -> None:
 
 def _conclude(console: Console, trials: list[Trial]) -> int:
     caught = [trial for trial in trials if trial.is_caught]
-    placed = [trial for trial in caught if trial.fault.names]
-    named, usual = sum(trial.is_named_rightly for trial in placed), [trial.allclose for trial in trials]
-    is_sound = all(trial.is_caught or trial.is_excused for trial in trials) and named >= LEAST_SHARE_NAMED * len(placed)
+    named = [trial.is_named_rightly for trial in caught if trial.fault.names]
+    usual = [trial.allclose for trial in trials]
+    is_sound = all(trial.is_caught or trial.is_excused for trial in trials) and are_enough_named(named)
     console.print(
         f"\nshardparity caught {len(caught)} of {len(trials)}, "
-        f"and named the right module or parameter for {named} of the {len(placed)} that have one",
+        f"and named the right module or parameter for {sum(named)} of the {len(named)} that have one",
         style="bold green" if is_sound else "bold red",
         soft_wrap=True,
     )

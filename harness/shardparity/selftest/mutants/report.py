@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from shardparity.core.errors import UsageError
+from shardparity.core.flags import given
 from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
 from shardparity.core.section import FLAGS
@@ -25,7 +26,7 @@ _ROW = "{:<9} {:>8} {:>7} {:>9} {:>7} {:>10}"
 def run_mutants(console: Console, count: str, flags: dict[str, Any]) -> int:
     if not (re.fullmatch(r"[0-9]{1,9}", count.strip()) and 1 <= int(count) <= MOST_MUTANTS):
         raise UsageError(f"--mutants: {count!r:.40} is no number from 1 to {MOST_MUTANTS}; give one, such as 500")
-    flags = {"timeout": DEFAULT_TIMEOUT} | {name: value for name, value in flags.items() if value is not None}
+    flags = {"timeout": DEFAULT_TIMEOUT} | given(flags)
     settings = Settings.parse(flags, FLAGS)
     if settings.dtype != "float32":
         raise UsageError("--mutants counts every fault beyond the rounding of float32; drop --dtype")

@@ -122,7 +122,7 @@ def test_many_ranks_that_fare_alike_are_one_remark():
 def test_the_same_seed_gives_the_same_results_in_any_order(folder):
     """Reformer draws random numbers, and BERT's classifier writes into its config."""
     models, checks = ("BertForSequenceClassification", "ReformerModel"), ("forward", "gradients")
-    with Session(Settings(models=models, checks=checks, seed=7, skip_calls=("long", "many-rows"))) as session:
+    with Session(Settings(models=models, checks=checks, seed=7)) as session:
         cases = session.select().cases
         cases += [dataclasses.replace(case, plan=Plan(tp=2)) for case in cases]
         first = {case.id: session.run(case) for case in cases}

@@ -226,8 +226,9 @@ class Reference:
         # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
         subject.calls = [] if subject.replica else control.calls_of_run(run[1])
         subject.is_plain_run = is_plain
-        # The plain run keeps a rank's one thread, so that it rounds as a rank does.
-        with idle_cores() if self._spec.is_checkpoint and not is_plain else contextlib.nullcontext():
+        # Where it makes choices that the twin must follow, the plain run rounds as a rank does, on one thread.
+        is_free = not is_plain or (case.check == "forward" and self._dtype == torch.float32)
+        with idle_cores() if self._spec.is_checkpoint and is_free else contextlib.nullcontext():
             seen: Observation = load_check(case.check).observe(subject)
         control.optional |= subject.optional
         if subject.has_drawn and not control.watches_draws:

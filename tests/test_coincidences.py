@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from shardparity import Plan
+from shardparity.catalog.attention import with_eager_attention
 from shardparity.catalog.build import build, skeleton
 from shardparity.catalog.classes import find_class
 from shardparity.catalog.resolve import resolve
@@ -146,3 +147,12 @@ def test_a_fresh_adapter_and_its_frozen_base_are_redrawn():
     enliven(model, 0, only=neutral)
     assert [name for name, weight in model.named_parameters() if not torch.equal(weight, before[name])] == neutral
     assert not any(weight.requires_grad for weight in base.parameters())
+
+
+@pytest.mark.parametrize("name", ["T5Model", "MT5Model"])
+def test_attention_that_is_not_scaled_is_not_all_on_one_token(name):
+    """Such a model is chaotic in bfloat16, where `training` can then show nothing."""
+    spec = find_class(name)
+    model = with_eager_attention(build(spec).model)
+    weights = model(**make_batch(model, spec).inputs, output_attentions=True).encoder_attentions
+    assert torch.stack([each.amax(-1).mean() for each in weights]).max() < 0.6

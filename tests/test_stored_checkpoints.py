@@ -1,4 +1,4 @@
-"""The trainer's checkpoints as files: an earlier schema, other readers, damage."""
+"""The trainer's checkpoints as files: other readers, damage."""
 
 import json
 import pickle
@@ -25,12 +25,19 @@ def small():
     return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
 
 
-def test_a_checkpoint_of_schema_1_resumes_as_it_did_when_it_was_written():
-    trainer = trainer_of(model := small())
-    trainer.load(Path(__file__).parent / "stored" / "checkpoint-schema-1")
-    assert (trainer.steps, int(model[1].num_batches_tracked)) == (1, 1)
-    assert trainer.step(BATCH).losses.mean == pytest.approx(-0.294962, rel=1e-4)
-    assert model[0].weight[2].tolist() == pytest.approx([-0.2767197, 0.1850324], rel=1e-5)
+class LeavesAMark:
+    def __reduce__(self):
+        return Path("mark").touch, ()
+
+
+def test_a_checkpoint_that_says_schema_1_is_refused_and_not_unpickled(folder):
+    place = trainer_of(small()).save(folder / "run")
+    progress = place / "progress.json"
+    progress.write_text(json.dumps(json.loads(progress.read_text()) | {"schema": 1}))
+    (place / "shards" / ".metadata").write_bytes(pickle.dumps(LeavesAMark()))
+    with pytest.raises(UsageError, match="schema 1, whose files are pickles"):
+        trainer_of(small()).load(place)
+    assert not (folder / "mark").exists()
 
 
 def test_a_checkpoint_loads_with_nothing_unpickled(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Sharded checkpoints. They load under any plan, or none."""
 
 import contextlib
-import pickle
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -83,7 +82,7 @@ class Checkpoints:
                 f"{folder} has the state of {progress['optimizer']}, not {optimizer}; resume with that one"
             )
         with self._reading(folder):
-            files = shard_files.Stored(folder / step_folders.SHARDS, progress.get("save_id"), progress["schema"] == 1)
+            files = shard_files.Stored(folder / step_folders.SHARDS, progress.get("save_id"))
         stored, weights, held = files.entries, self._weights, self._weights.held
         buffers = {
             f"buffer/{plain_name(name)}": each for name, each in self._model.named_buffers(remove_duplicate=False)
@@ -184,6 +183,6 @@ def _explained(what: str, way_out: str) -> Iterator[None]:
         yield
     except shard_files.DamageError as error:
         raise UsageError(f"{what}: {error}; {way_out}") from None
-    except (CheckpointException, OSError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
+    except (CheckpointException, OSError, EOFError, SafetensorError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
         raise UsageError(f"{what}: {one_line(cause, 160)}; {way_out}") from error

@@ -18,7 +18,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.futures import Future
@@ -45,10 +45,9 @@ def write(tensors: Tensors, folder: Path, save_id: str, group: Any, in_backgroun
 class Stored:
     """Each rank reads what it needs by itself."""
 
-    def __init__(self, folder: Path, save_id: str | None, is_pickled: bool) -> None:
-        if not is_pickled:
-            _require_every_file(folder, save_id)
-        self._reader: Any = (_PickledReader if is_pickled else _Reader)(str(folder))
+    def __init__(self, folder: Path, save_id: str | None) -> None:
+        _require_every_file(folder, save_id)
+        self._reader = _Reader(str(folder))
         self.entries: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
         """By name, each tensor's `size` and `properties.dtype`."""
         for name, entry in self.entries.items():
@@ -117,15 +116,6 @@ def _apart(tensors: Tensors) -> Tensors:
     return found
 
 
-class _ReadingOnce:
-    def read_metadata(self) -> Any:
-        return self._metadata
-
-    @cached_property
-    def _metadata(self) -> Any:
-        return super().read_metadata()  # type: ignore[misc]
-
-
 class _OnlyShards(FileSystem):
     """A copy may bring other files along, as macOS's `._rank-0-of-2.safetensors`."""
 
@@ -133,13 +123,17 @@ class _OnlyShards(FileSystem):
         return [file for file in super().ls(path) if _FILE.fullmatch(Path(file).name)]
 
 
-class _Reader(_ReadingOnce, HuggingFaceStorageReader):
+class _Reader(HuggingFaceStorageReader):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.fs = _OnlyShards()
 
+    def read_metadata(self) -> Any:
+        return self._metadata
 
-class _PickledReader(_ReadingOnce, FileSystemReader): ...
+    @cached_property
+    def _metadata(self) -> Any:
+        return super().read_metadata()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ from typing import Any
 from shardparity.core.errors import UsageError
 from shardparity.core.files import write_atomically
 
-# Schema 1 has its shards in torch's default files.
 SCHEMA = 2
 SHARDS = "shards"
 _PROGRESS = "progress.json"
@@ -52,7 +51,12 @@ def find_latest(folder: Path) -> tuple[Path, dict[str, Any]]:
         schema = progress["schema"]
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{found[-1] / _PROGRESS} is damaged; load an earlier step") from None
-    if schema not in (1, SCHEMA):
+    if schema == 1:
+        raise UsageError(
+            f"{found[-1]} is a checkpoint of schema 1, whose files are pickles and are not read; "
+            "convert it as CHANGELOG.md says"
+        )
+    if schema != SCHEMA:
         raise UsageError(f"{found[-1]} is a checkpoint of schema {schema}; upgrade shardparity to load it")
     if wrong := [name for name, kinds in _FIELDS.items() if type(progress.get(name)) not in kinds]:
         raise UsageError(f"{found[-1] / _PROGRESS} is damaged: it has no valid '{wrong[0]}'; load an earlier step")

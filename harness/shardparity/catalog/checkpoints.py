@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 from shardparity import compat
 from shardparity.catalog.configs import class_of, read_config
 from shardparity.catalog.first_layers import files_of_first_layers, with_first_layers
+from shardparity.catalog.hub import hub_failure, require_one_of
 from shardparity.core.errors import UsageError, one_line, some_of
 from shardparity.core.spec import ModelSpec
 
@@ -39,6 +40,10 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
     # Even of a pickle that is trusted, nothing but tensors may be read.
     options |= {"weights_only": True}
     options |= {"trust_remote_code": True} if spec.runs_remote_code else {}
+    is_remote = not Path(spec.location).exists()
+    if is_remote:
+        named = getattr(read_config(spec), "transformers_weights", None)
+        require_one_of(spec.location, [named] if named else WEIGHT_FILES, "the weights")
     try:
         if not spec.reads_pickles:
             _require_safetensors(spec)
@@ -54,7 +59,8 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
         ) from None
     except (OSError, EOFError, RuntimeError, SafetensorError, json.JSONDecodeError) as error:
         raise UsageError(
-            f"cannot load the weights of {spec.location}: {one_line(error, 200)}; download or save them again"
+            (hub_failure(spec.location, "the weights", error) if is_remote else None)
+            or f"cannot load the weights of {spec.location}: {one_line(error, 200)}; download or save them again"
         ) from None
     if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
         raise UsageError(

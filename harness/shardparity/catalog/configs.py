@@ -8,11 +8,11 @@ from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from shardparity.catalog import classes
+from shardparity.catalog.hub import hub_failure, require_one_of
 from shardparity.core.errors import UsageError, nearest, one_line
-from shardparity.core.files import has_a_mark, read_bytes
+from shardparity.core.files import encoding_of_file
 from shardparity.core.spec import ModelSpec, Task
 
-_MAX_BYTES = 2**26
 _REMOTE_TASKS = {
     "AutoModelForImageTextToText": Task.IMAGE_TEXT_TO_TEXT,
     "AutoModelForCausalLM": Task.CAUSAL_LM,
@@ -33,13 +33,12 @@ def read_config(spec: ModelSpec) -> Any:
             raise UsageError(
                 f"{location} needs its own remote code, which is not run unasked; read it, then add --trust-remote-code"
             ) from None
-        if not Path(location).exists() and isinstance(error, OSError):
-            raise UsageError(
-                f"unknown model '{location}': it is not a folder, and the hub did not supply it; "
-                "check the spelling, your login and the network"
-            ) from None
+        if not Path(location).exists() and (cause := hub_failure(location, "the config", error)):
+            raise UsageError(cause) from None
+        if not Path(location).exists():
+            require_one_of(location, ["config.json"], "a config")
         file = Path(location, "config.json") if Path(location).is_dir() else Path(location)
-        if "valid JSON" in str(error) and file.is_file() and has_a_mark(read_bytes(file, _MAX_BYTES)):
+        if "valid JSON" in str(error) and file.is_file() and encoding_of_file(file) != "utf-8":
             raise UsageError(
                 f"{file} begins with a byte-order mark, which transformers does not read; save it as UTF-8 without one"
             ) from None

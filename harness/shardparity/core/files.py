@@ -1,7 +1,7 @@
 """Reading files as people save them, and writing so that no half-written file is left."""
 
-import codecs
 import errno
+import json
 import os
 import re
 import shutil
@@ -15,13 +15,6 @@ from shardparity.core.errors import UsageError
 MAX_NESTING = 32
 # tomllib takes minutes over a key of very many parts.
 _ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
-# UTF-32 first: its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -36,22 +29,14 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def has_a_mark(data: bytes) -> bool:
-    return data.startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
-
-
-def encoding_of(data: bytes) -> str:
-    return next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig" if has_a_mark(data) else "utf-8")
-
-
 def encoding_of_file(path: Path) -> str:
     with path.open("rb") as file:
-        return encoding_of(file.read(len(codecs.BOM_UTF32_LE)))
+        return json.detect_encoding(file.read(4))
 
 
 def decode_text(data: bytes, source: str) -> str:
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source}: line {line} is not valid UTF-8 text; save the file as UTF-8") from None

@@ -40,7 +40,7 @@ def read_column(source: SampleSource, kind: str, count: int) -> list[Any]:
 
 def _read_table_column(path: Path, source: SampleSource, kind: str, count: int) -> list[str]:
     # A file is the one split that `datasets` would make of it.
-    columns = _choose_split({"train": table.read_table(path, count)}, source)
+    columns = _choose_split({"train": table.read_table(path, count, source.column or kind)}, source)
     suitable = [name for name, cells in columns.items() if kind == "text" and table.holds_words(cells)]
     cells: list[str] = columns[_choose_column(source, kind, list(columns), suitable)]
     return cells

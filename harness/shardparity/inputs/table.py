@@ -4,25 +4,31 @@ pandas, which `datasets` would use, shifts the columns of a row that has more fi
 """
 
 import csv
-import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from shardparity.core.errors import UsageError
 from shardparity.core.files import encoding_of_file
 
 SUFFIXES = (".csv", ".tsv")
-_MAX_LINE = 2**20
-_QUOTED = re.compile(r'"[^"]*"')
-_EXCELS_HINT = re.compile(r"sep=([,;\t|])\s*", re.IGNORECASE)
+_SEPARATORS = ",;\t"
+_MOST_IN_A_FIELD = 2**28
+_MOST_TITLE_LINES = 10
 
 
-def read_table(path: Path, count: int) -> dict[str, list[str]]:
-    """The first rows, by column."""
+def read_table(path: Path, count: int, wanted: str) -> dict[str, list[str]]:
+    """The first rows, by column. `wanted` is the name that a column is looked for by."""
+    csv.field_size_limit(_MOST_IN_A_FIELD)
     try:
         with path.open(encoding=encoding_of_file(path), newline="") as file:
-            rows = _rows(path, iter(lambda: file.readline(_MAX_LINE), ""))
+            first_lines = {
+                at + 1: line for at, line in enumerate(islice(file, count)) if line.strip(f"{_SEPARATORS} \r\n")
+            }
+            separator = _separator(next(iter(first_lines.values()), ""), "\t" if path.suffix.lower() == ".tsv" else ",")
+            _require_no_title(path, first_lines, separator, wanted)
+            file.seek(0)
+            rows = _rows(path, file, separator)
             header, body = next(rows, []), list(islice(rows, count))
     except UnicodeError:
         raise UsageError(f"{path} is not valid UTF-8 text; save the file as UTF-8") from None
@@ -34,25 +40,55 @@ def read_table(path: Path, count: int) -> dict[str, list[str]]:
     return {name: [row[header.index(name)] for row in body] for name in header}
 
 
-def _rows(path: Path, lines: Iterator[str]) -> Iterator[list[str]]:
+def _separator(header: str, of_one_column: str) -> str:
+    sniffer = csv.Sniffer()
+    # A name may well hold a comma.
+    sniffer.preferred = ["\t", ";", ","]
+    try:
+        return sniffer.sniff(header, _SEPARATORS).delimiter
+    except csv.Error:
+        return of_one_column
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip().casefold() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def _require_no_title(path: Path, lines: dict[int, str], separator: str, wanted: str) -> None:
+    """A title would be taken for the header, and the header and other columns for samples."""
+    if len(lines) < 2:
+        return
+    (first, header), *others = islice(lines.items(), _MOST_TITLE_LINES)
+    names, wanted = _cells(header, separator), wanted.casefold()
+    if wanted in names:
+        return
+    title = f"{path}, line {first}: {header.strip()!r:.40} seems to be a title"
+    for each in _SEPARATORS:
+        rows = {number: _cells(line, each) for number, line in others}
+        if later := next((number for number, row in rows.items() if wanted in row), None):
+            raise UsageError(f"{title}, since line {later} names the column '{wanted}'; delete the lines above that")
+        body = list(rows.values())[len(rows) // 2 :]
+        is_a_table = len(set(map(len, body))) == 1 and any(sum(map(bool, row)) > 1 for row in body)
+        # An index may have no name.
+        if is_a_table and (each not in header or not any(_cells(header, each)[1:])):
+            raise UsageError(
+                f"{title}, since it names fewer columns than the rows have; "
+                "delete the lines above the header, or if this is the header, set column"
+            )
+
+
+def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     """The header first, and each row as wide as it."""
-    skipped, first = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
-    if hint := _EXCELS_HINT.fullmatch(first):
-        skipped, separator = skipped + 1, hint[1]
-    else:
-        # With one column, only the suffix tells.
-        usual = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
-        lines, separator = chain([first], lines), max(usual, key=_QUOTED.sub("", first).count)
     reader, width = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 0
     try:
-        for row in filter(any, reader):
+        for row in (row for row in reader if any(map(str.strip, row))):
             width = width or len(row)
             if any(row[width:]):
                 raise csv.Error("it has more fields than the header")
             yield (row + [""] * width)[:width]
     except csv.Error as error:
         advice = f"put a text with {separator!r} or a quote in it between quotes, and double its own"
-        raise UsageError(f"{path}, line {skipped + reader.line_num}: {error}; {advice}") from None
+        raise UsageError(f"{path}, line {reader.line_num}: {error}; {advice}") from None
 
 
 def holds_words(cells: list[str]) -> bool:

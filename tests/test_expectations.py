@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -156,3 +157,11 @@ def test_a_damaged_run_changes_nothing(shardparity, folder, content):
     (folder / "old.json").write_text(content)
     finished = shardparity("expect", "old.json", "--expectations", "known.toml")
     assert (finished.status, "is not a run file" in finished.err, (folder / "known.toml").exists()) == (2, True, False)
+
+
+def test_updates_at_one_time_lose_no_entry(folder, made_up_run):
+    runs = [Run.read(made_up_run(1, {f"case-{number}": {"outcome": "error"}})) for number in range(8)]
+    with ThreadPoolExecutor(len(runs)) as pool:
+        list(pool.map(lambda run: update_expectations("known.toml", [run], "known"), runs))
+    entries = Expectations.load("known.toml").entries
+    assert sorted(case for entry in entries for case in entry.case) == [f"case-{number}" for number in range(8)]

@@ -1,7 +1,8 @@
-"""Keeps two runs on one machine from writing one run file."""
+"""Keeps two commands on one machine from writing one file at once."""
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import socket
@@ -27,3 +28,15 @@ def claiming(path: Path) -> Iterator[None]:
             yield
         finally:
             leftovers.release(draft)
+
+
+@contextlib.contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """To read, change and write a file. The lock is on its folder, since the file is replaced or not there yet."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = os.open(Path(os.path.realpath(path)).parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)

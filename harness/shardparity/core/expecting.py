@@ -9,6 +9,7 @@ from typing import Any
 import tomlkit
 from tomlkit.items import AoT
 
+from shardparity.core.claiming import taking_turns
 from shardparity.core.errors import UsageError
 from shardparity.core.expectations import (
     MAX_BYTES,
@@ -36,6 +37,14 @@ def update_expectations(name: str, runs: Sequence[Run], reason: str | None) -> l
     path = Path(name).expanduser()
     if is_shipped(name):
         raise UsageError(f"'{name}' is a shipped file; name one of your own, such as {name}.toml")
+    try:
+        with taking_turns(path):
+            return _update(name, path, runs, reason)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {explain_unwritable(error, 'name another file')}") from None
+
+
+def _update(name: str, path: Path, runs: Sequence[Run], reason: str | None) -> list[str]:
     text = read_toml_text(path, MAX_BYTES) if path.exists() else f"schema = {SCHEMA}\n"
     # Where several runs on the same hardware have a case, the last one counts.
     latest = {(each.id, _hardware(run.environment)): (each, run.environment) for run in runs for each in run.results}
@@ -138,8 +147,5 @@ def _array(items: list[str]) -> Any:
 
 
 def _write(path: Path, text: str) -> None:
-    try:
-        has_returns = path.exists() and b"\r\n" in path.read_bytes()
-        write_atomically(path, (text.replace("\n", "\r\n") if has_returns else text).encode())
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {explain_unwritable(error, 'name another file')}") from None
+    has_returns = path.exists() and b"\r\n" in path.read_bytes()
+    write_atomically(path, (text.replace("\n", "\r\n") if has_returns else text).encode())

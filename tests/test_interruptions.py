@@ -1,6 +1,5 @@
 """A run that is stopped, resumed, short of disk, or not alone on its machine."""
 
-import json
 import os
 import signal
 import subprocess
@@ -13,7 +12,9 @@ import pytest
 
 from shardparity import UsageError
 from shardparity.core.claiming import claiming
+from shardparity.core.recording import recorded
 from shardparity.core.run import Run
+from shardparity.core.settings import Settings
 
 MODELS = "BertForMaskedLM,BertForPreTraining,BertModel"
 RUN = ("run", "--models", MODELS, "--tp", "2", "--checks", "forward")
@@ -91,34 +92,35 @@ def test_pytest_is_resumed_under_xdist(start, folder, project_root):
     assert (after.complete, after.results[:2], len(after.results)) == (True, before, 3)
 
 
-def test_only_the_same_run_is_resumed(shardparity, folder):
-    call = ("check", "BertModel", "--checks", "forward", "--resume", "--out", "first.json")
-    assert shardparity(*call).status == 0
-    kept = (folder / "first.json").read_bytes()
-    assert (shardparity(*call).status, (folder / "first.json").read_bytes()) == (0, kept)
-    for more, words in ((["--seed", 1], "other cases"), (["--strict"], "other cases, settings")):
-        refused = shardparity(*call, *more)
-        assert (refused.status, words in refused.err, (folder / "first.json").read_bytes()) == (2, True, kept)
+@pytest.mark.parametrize("front", ["check", "selftest", "pytest"])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_a_run_that_is_stopped_as_it_starts_leaves_no_old_pass(start, folder, project_root, made_up_run, front, stop):
+    old = made_up_run(1, {"a": {}}).rename(folder / "run.json").read_bytes()
+    call = {
+        "check": ("shardparity", "check", "BertModel", "--out", "run.json"),
+        "selftest": ("shardparity", "selftest", "--out", "run.json"),
+        "pytest": ("pytest", project_root / "suites", "-p", "no:cacheprovider", "--parity-out=run.json"),
+    }[front]
+    main = start(*call)
+    assert until(lambda: any("forkserver" in str(each.cmdline()) for each in psutil.Process(main.pid).children()), 60)
+    os.killpg(main.pid, stop)
+    assert "Traceback" not in main.communicate(timeout=60)[1]
+    left = Run.read(folder / "run.json")
+    assert (left.complete, left.results, (folder / "run.json.replaced").read_bytes()) == (False, [], old)
 
-    document = json.loads(kept)
-    document["environment"]["torch"] = "2.11.0"
-    (folder / "first.json").write_text(json.dumps(document))
-    assert "has the torch 2.11.0" in shardparity(*call).err
-    (folder / "first.json").write_bytes(kept[:900])
-    assert "truncated" in shardparity(*call).err
 
-
-@pytest.mark.parametrize("edited", ["mine.py", "known.toml"])
-def test_no_result_is_kept_across_a_change_of_code_or_expectations(shardparity, folder, edited):
-    (folder / "mine.py").write_text("from splits import rows as split\n")
-    (folder / "known.toml").write_text("")
-    call = ("check", "BertModel", "--tp", 2, "--checks", "forward", "--parallelizer", "mine:split", "--resume")
-    call += ("--expectations", "known.toml", "--out", "first.json")
-    assert shardparity(*call).status == 0
-    assert "1 results are kept, and 0 are to come" in shardparity(*call).out
-    entry = 'expect = [{case = "*", outcome = "error", reason = "new"}]'
-    (folder / edited).write_text("from splits import bias_twice as split" if edited == "mine.py" else entry)
-    assert "other cases, settings or code" in shardparity(*call).err
+def test_the_results_before_stay_until_the_next_run_is_complete(shardparity, folder, made_up_run):
+    path = made_up_run(1, {"a": {}}).rename(folder / "night.json")
+    old = path.read_bytes()
+    assert shardparity("check", "BertModle", "--out", path).status == 2
+    assert (path.read_bytes(), list(folder.glob("*.replaced"))) == (old, [])
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt), recorded(Settings(out=str(path))):
+            raise KeyboardInterrupt
+    assert (folder / "night.json.replaced").read_bytes() == old
+    sharded = ("--shard", "1/1", "--durations", path, "--out", path)
+    assert shardparity("run", "--models", "BertModel", "--checks", "forward", *sharded).status == 0
+    assert not list(folder.glob("*.replaced"))
 
 
 def test_only_what_failed_is_run_again(shardparity, folder):

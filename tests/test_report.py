@@ -108,3 +108,13 @@ def test_the_page_follows_the_colour_scheme(opened, made_up_run):
 def test_a_report_never_replaces_a_run_file(shardparity, made_up_run):
     run = made_up_run(1, {"M": {}})
     assert "end it in .html or .md" in shardparity("report", run, "--out", run).err
+
+
+@pytest.mark.parametrize("name", ["NOTES.md", "index.html"])
+def test_only_a_report_is_overwritten(shardparity, folder, made_up_run, name):
+    run = made_up_run(1, {"a": {}})
+    assert [shardparity("report", run, "--out", name).status for _ in range(2)] == [0, 0]
+    (folder / name).write_text(notes := "# Notes\n\n## shardparity on `rack-a`\n")
+    for call in (("report", run, "--out", name), ("nightly", "--history", "runs", "--report", name)):
+        refused = shardparity(*call)
+        assert (refused.status, "is not a report" in refused.err, (folder / name).read_text()) == (2, True, notes)

@@ -23,6 +23,12 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Relay(config), "shardparity-relay")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if session.config.getoption("parity_out") and not hasattr(session.config, "workerinput"):
+        _run_of(session.config).take_over_the_file()
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if marker := metafunc.definition.get_closest_marker("parity"):
         _run_of(metafunc.config).parametrize(metafunc, marker.args[0])

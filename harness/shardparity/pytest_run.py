@@ -9,15 +9,13 @@ import pytest
 from rich.console import Console
 
 from shardparity.core.case import Case
-from shardparity.core.claiming import claiming
 from shardparity.core.config import load_settings
-from shardparity.core.earlier import open_run
+from shardparity.core.earlier import Opening, open_run
 from shardparity.core.errors import UsageError
 from shardparity.core.expectations import Expectations
+from shardparity.core.recording import Recording
 from shardparity.core.results import Outcome, Result
-from shardparity.core.run import Run
 from shardparity.core.settings import Settings
-from shardparity.core.sharding import Share
 from shardparity.matrix import Selection
 from shardparity.reporting.summary import print_summary
 from shardparity.reporting.text import environment_line, explanation, harmless, outcome_label
@@ -29,13 +27,13 @@ _MESSAGE = pytest.StashKey[dict[str, Any]]()
 class PytestRun:
     def __init__(self, config: pytest.Config, flags: dict[str, Any]) -> None:
         self._config, self._flags = config, flags
-        self._record: Run | None = None
+        self._recording: Recording | None = None
         self._header: list[str] = []
         self._refusal: str | None = None
         self._has_reported, self._results_to_complete = False, 0
         # A resumed run's results are reported again, so that pytest's own reports are whole.
         self._kept: dict[str, Result] = {}
-        self._digest: str | None = None
+        self._opening: Opening | None = None
 
     @cached_property
     def _settings(self) -> Settings:
@@ -50,12 +48,25 @@ class PytestRun:
     @cached_property
     def _selection(self) -> Selection | UsageError:
         try:
-            earlier, selection = open_run(self._settings), self._session.select()
-            self._digest = self._session.require_same_run(earlier, selection.cases)
-            self._kept = {result.id: result for result in earlier.results}
+            self.take_over_the_file()
+            earlier = self._recording.run if self._recording else open_run(self._settings)
+            selection = self._session.select()
+            self._opening = self._session.opening(earlier, selection)
+            self._kept = {result.id: result for result in earlier.results if result.id in self._opening.kept}
             return selection
         except UsageError as error:
             return error
+
+    def take_over_the_file(self) -> None:
+        """As early as can be. If that is refused, it is again when the first result is to be written."""
+        if self._recording or self._config.getoption("collectonly"):
+            return
+        with contextlib.suppress(UsageError):
+            if hasattr(self._config, "workerinput"):
+                # For a file that a config names, of which the controller does not know yet.
+                Recording(self._settings).release()
+            else:
+                self._recording = Recording(self._settings)
 
     def parametrize(self, metafunc: pytest.Metafunc, check: str) -> None:
         if isinstance(self._selection, UsageError):
@@ -76,16 +87,14 @@ class PytestRun:
         if result is None:
             pytest.fail(item.stash[_MESSAGE]["refusal"], pytrace=False)
 
-        assert isinstance(self._selection, Selection)
-        item.stash[_MESSAGE] = {
-            "result": result.model_dump(mode="json"),
-            "environment": self._session.environment,
-            "is_kept": result.id in self._kept,
+        assert isinstance(self._selection, Selection) and self._opening
+        message = {"result": result.model_dump(mode="json"), "sources": self._session.sources}
+        first = {
+            "opening": self._opening.model_dump(mode="json"),
             "cases": len(self._selection.cases),
-            "digest": self._digest,
             "readings": self._selection.readings,
-            "shard": None if self._has_reported or not self._selection.share else self._selection.share.model_dump(),
         }
+        item.stash[_MESSAGE] = message | {"is_kept": result.id in self._kept} | ({} if self._has_reported else first)
         self._has_reported = True
         item.user_properties += [(name, str(getattr(result, name))) for name in ("id", "outcome", "ratio")]
         if not result.expected:
@@ -104,18 +113,15 @@ class PytestRun:
         try:
             if "refusal" in message:
                 raise UsageError(message["refusal"])
-            if self._record is None:
-                record, claim = open_run(self._settings), contextlib.ExitStack()
-                self._config.add_cleanup(claim.close)
-                claim.enter_context(claiming(record.path))
-                self._record, record.environment, record.digest = record, message["environment"], message["digest"]
+            recording = self._recording = self._recording or Recording(self._settings)
+            if "opening" in message and not self._header:
+                recording.begin(opening := Opening.model_validate(message["opening"]))
                 # A new run is of whatever tests were chosen. A resumed one is of all its cases.
                 self._results_to_complete = message["cases"] if self._settings.resume else 0
-                self._record.shard = message["shard"] and Share.model_validate(message["shard"])
-                environment = environment_line(message["environment"], self._settings.dtype, self._settings.seed)
-                self._header = [environment, *message["readings"]]
+                environment = environment_line(opening.environment, self._settings.dtype, self._settings.seed)
+                self._header = [environment, *message["readings"], *filter(None, [opening.remark])]
             if not message["is_kept"]:
-                self._record.add(Result.model_validate(message["result"]))
+                recording.add(Result.model_validate(message["result"]), message["sources"])
         except UsageError as error:
             self._refuse(error)
 
@@ -142,23 +148,26 @@ class PytestRun:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._config.getoption("collectonly") and isinstance(self._selection, UsageError):
             session.exitstatus = 2
-        if self._record:
+        if recording := self._recording:
+            has_ended = not (session.shouldstop or session.shouldfail) and exitstatus in (0, 1)
+            recording.run.complete = has_ended and len(recording.run.results) >= self._results_to_complete
+            is_interrupted = exitstatus == pytest.ExitCode.INTERRUPTED and not self._refusal
             try:
-                has_ended = not (session.shouldstop or session.shouldfail) and exitstatus in (0, 1)
-                self._record.save(complete=has_ended and len(self._record.results) >= self._results_to_complete)
+                recording.close() if self._header or is_interrupted else recording.undo()
             except UsageError as error:
                 self._refusal = str(error)
-            if exitstatus == pytest.ExitCode.OK:
-                session.exitstatus = self._record.exit_status
+            if self._header and exitstatus == pytest.ExitCode.OK:
+                session.exitstatus = recording.run.exit_status
         if self._refusal:
             session.exitstatus = 2
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._record:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        if self._recording and self._header:
             terminalreporter.section("shardparity")
             text = io.StringIO()
             console = Console(file=text, force_terminal=terminalreporter.hasmarkup, highlight=False, width=160)
-            print_summary(console, self._record, Expectations.load(self._settings.expectations), explain_failures=False)
+            expectations = Expectations.load(self._settings.expectations)
+            print_summary(console, self._recording.run, expectations, explain_failures=False)
             terminalreporter.write_line("\n".join([*map(harmless, self._header), text.getvalue().rstrip()]))
         if self._refusal:
             terminalreporter.write_line(f"shardparity: error: {self._refusal}", red=True)

@@ -10,20 +10,24 @@ from typing import Any, Self
 
 from shardparity.core.case import Case
 from shardparity.core.coverage import Coverage
-from shardparity.core.earlier import digest_of, failed_cases, require_same_run
+from shardparity.core.earlier import Opening, digest_of, durations_in, failed_cases, require_cases, resumed
 from shardparity.core.errors import UnavailableError, UsageError
 from shardparity.core.expectations import Expectations
+from shardparity.core.handing import modules_out_of_reach
 from shardparity.core.own_models import registered_models
 from shardparity.core.results import Outcome, Result
 from shardparity.core.run import Run
 from shardparity.core.settings import Settings
 from shardparity.core.sharding import take_shard
-from shardparity.core.spec import ModelSpec
+from shardparity.core.sources import OWN_PACKAGE
+from shardparity.core.spec import ModelSpec, Source
 from shardparity.matrix import Matrix, Selection, validate, with_recipes
 from shardparity.ranks.cluster import Cluster
 from shardparity.ranks.postmortem import JobFailedError
 from shardparity.ranks.runner import Runner
 from shardparity.sizing import sized_up
+
+_READ_BY_LIBRARIES = ("*.safetensors", "*.bin", "*.model", "*.py", "tokenizer.json")
 
 
 class Session:
@@ -49,8 +53,7 @@ class Session:
             matrix = Matrix(self.settings, self._runner.ask, self._runner.abilities)
             selection = matrix.for_run() if model is None else matrix.for_model(model, class_name)
             if self.settings.shard and model is None:
-                durations = Run.read(Path(self.settings.durations)).results if self.settings.durations else []
-                seconds = {result.id: result.seconds for result in durations}
+                seconds = durations_in(self.settings.durations) if self.settings.durations else {}
                 selection.cases, selection.share = take_shard(selection.cases, self.settings.shard, seconds)
             if self.settings.failed_in:
                 selection.cases, line = failed_cases(selection.cases, self.settings.failed_in)
@@ -90,11 +93,20 @@ class Session:
         with _setting_up():
             return list(self._runner.ask(".parallelizers.listing:policy_roles", self.settings.imports))
 
-    def require_same_run(self, earlier: Run, cases: list[Case]) -> str:
-        """Refuses the results of another run, and returns this one's digest."""
-        digest = digest_of(cases, self.expectations, self._runner.abilities.sources)
-        require_same_run(earlier, cases, digest, self.environment)
-        return digest
+    def opening(self, earlier: Run, selection: Selection | None = None) -> Opening:
+        """Says which results of an earlier run are kept. It is refused if it is another run."""
+        if selection:
+            require_cases(earlier, selection.cases)
+        unlogged = _unlogged_sources(self.settings, selection.cases if selection else [])
+        self._runner.sources.add(dict.fromkeys(map(str, unlogged)))
+        digest, share = digest_of(self.settings, self.expectations), selection.share if selection else None
+        opening = Opening(environment=self.environment, digest=digest, shard=share)
+        return resumed(earlier, opening, self._runner.sources)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The digests of the code and data that the results so far rest on."""
+        return self._runner.sources.digests
 
     def look_ahead(self, cases: list[Case]) -> None:
         """Says which cases are to be run, and in what order, so that idle workers can begin on the next."""
@@ -128,6 +140,14 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _unlogged_sources(settings: Settings, cases: list[Case]) -> Iterator[Path]:
+    """Those that the workers do not load through Python: they get them by value, or a library reads them."""
+    yield OWN_PACKAGE
+    yield from (Path(module.__file__ or "") for module in modules_out_of_reach() if settings.handed.models)
+    for folder in {Path(case.spec.location).absolute() for case in cases if case.spec.source is Source.FOLDER}:
+        yield from (file for pattern in _READ_BY_LIBRARIES for file in folder.glob(pattern))
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from shardparity.core import interrupts
 from shardparity.core.flags import Flag
 
 Command = Callable[..., int]
@@ -38,6 +39,9 @@ def overview(
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Proves that a parallelized model is still the same model."""
+    # These allow it themselves, once they have taken over their run file.
+    if context.invoked_subcommand not in ("check", "run", "nightly", "qualify", "selftest"):
+        interrupts.allow()
     if show_version:
         print(version("shardparity"))
         raise typer.Exit

@@ -1,15 +1,19 @@
 """The commands that ask about the models or the harness itself."""
 
+import contextlib
 from typing import Annotated, Any
 
 import typer
 
 from shardparity.cli.app import app, console, taking
+from shardparity.core import interrupts
 from shardparity.core.config import load_settings
 from shardparity.core.coverage import Filters
 from shardparity.core.errors import UsageError
 from shardparity.core.flags import COMMON_FLAGS
+from shardparity.core.recording import recorded
 from shardparity.core.section import FLAGS
+from shardparity.core.settings import Settings
 from shardparity.reporting import listing
 from shardparity.selftest.mutants.report import run_mutants
 from shardparity.selftest.report import DEFAULT_TIMEOUT, run_selftest
@@ -31,12 +35,14 @@ def selftest(
     **flags: Any,
 ) -> int:
     """Plant known faults on real ranks, and show which the harness catches and which allclose does."""
-    flags |= {"timeout": timeout, "out": out}
-    if mutants is None:
-        return run_selftest(console(), faults or (), flags)
-    if faults:
+    if faults and mutants is not None:
         raise UsageError("FAULT names planted faults, and --mutants draws others; give one of them")
-    return run_mutants(console(), mutants, flags)
+    flags |= {"timeout": timeout}
+    with contextlib.nullcontext() if out is None else recorded(Settings(out=out)) as recording:
+        interrupts.allow()
+        if mutants is None:
+            return run_selftest(console(), faults or (), flags, recording)
+        return run_mutants(console(), mutants, flags, recording)
 
 
 @app.command("list")

@@ -1,6 +1,5 @@
 """`shardparity qualify`: the first run on a new machine."""
 
-import hashlib
 import os
 import time
 from typing import Annotated, Any
@@ -10,18 +9,18 @@ from pydantic import Field
 
 from shardparity.cli.app import app, console, taking
 from shardparity.cli.doctor import TRIAL, examine
-from shardparity.core.claiming import claiming
-from shardparity.core.earlier import open_run, require_same_environment
 from shardparity.core.errors import UsageError
 from shardparity.core.flags import COMMON_FLAGS, given
 from shardparity.core.memory import GIB, free_memory
 from shardparity.core.qualification import Qualification
+from shardparity.core.recording import recorded
 from shardparity.core.section import FLAGS, Integer, Number, Section
 from shardparity.core.settings import Settings
 from shardparity.qualify.collecting import collect, parts_left
 from shardparity.qualify.parts import DEFAULT_CHECKPOINT, all_parts
 from shardparity.qualify.summary import conclude
 from shardparity.ranks.launch import Launch
+from shardparity.reporting.text import harmless
 from shardparity.session import Session
 
 # What one part takes while it runs: mostly a reference process and two ranks, each with a context on the device.
@@ -60,23 +59,19 @@ def qualify(
     settings = Settings.parse(TRIAL | flags, FLAGS)
     if Launch.from_environment():
         raise UsageError("qualify starts its own ranks; run it once on each machine, without a launcher")
-    run, parts = open_run(settings), all_parts(own.checkpoint)
-    digest = hashlib.sha256(f"qualify {settings.seed}".encode()).hexdigest()
-    if settings.resume and run.environment and run.digest != digest:
-        raise UsageError(f"{run.path} is not of qualify with this seed; go back to that, or drop --resume")
-
-    with claiming(run.path):
+    parts = all_parts(own.checkpoint)
+    with recorded(settings) as recording:
+        if recording.run.results and not recording.run.qualification:
+            raise UsageError(f"{recording.run.path} is not of qualify; name another --out, or drop --resume")
         with Session(settings) as session:
-            if run.environment:
-                require_same_environment(run, session.environment)
-            run.environment, run.digest = session.environment, digest
-            run.qualification = run.qualification or Qualification()
-            # Or an older run's file would pass for this one's.
-            run.save(complete=False)
+            recording.begin(opening := session.opening(recording.run))
+            if opening.remark:
+                print(harmless(opening.remark), flush=True)
+            run = recording.run
+            run.qualification, run.sources = run.qualification or Qualification(), session.sources
             lanes = own.jobs or _fitting_jobs(session)
             if not examine(session):
                 run.qualification.broken["doctor"] = "a collective or a tiny model's split failed; see above"
-                run.save(complete=False)
                 return conclude(console(), run, parts_left(run.qualification, parts))
         print(f"running {len(parts)} parts, {lanes} at a time", flush=True)
         run.qualification.seconds += time.monotonic() - began

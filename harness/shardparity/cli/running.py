@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from shardparity.cli.app import app, console, taking
-from shardparity.core.claiming import claiming
+from shardparity.core import interrupts
 from shardparity.core.config import load_settings
-from shardparity.core.earlier import open_run
+from shardparity.core.errors import UsageError
 from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS
+from shardparity.core.recording import Recording, recorded
 from shardparity.core.run import Run
 from shardparity.ranks.cluster import Cluster, serve_first_rank
 from shardparity.ranks.launch import Launch
@@ -46,6 +47,7 @@ def run(**flags: Any) -> int:
 @contextlib.contextmanager
 def launched() -> Iterator[Cluster | None]:
     """Under a launcher, only rank 0 goes on. The others serve it, and end well, so that it alone gives the status."""
+    interrupts.allow()
     launch = Launch.from_environment()
     if launch and launch.rank:
         serve_first_rank(launch)
@@ -55,45 +57,42 @@ def launched() -> Iterator[Cluster | None]:
 
 
 def execute(flags: dict[str, Any], model: str | None = None, class_name: str | None = None) -> Run:
-    with launched() as cluster:
-        settings = load_settings(flags)
-        record = open_run(settings)
-        with claiming(record.path), Session(settings, cluster) as session:
-            _run_cases(session, record, model, class_name)
-    return record
+    launch = Launch.from_environment()
+    with contextlib.ExitStack() as stack:
+        try:
+            if not (launch and launch.rank):
+                recording = stack.enter_context(recorded(settings := load_settings(flags)))
+        except UsageError:
+            # The other ranks wait to be told that the run has ended.
+            with launched():
+                raise
+        with launched() as cluster, Session(settings, cluster) as session:
+            _run_cases(session, recording, model, class_name)
+    return recording.run
 
 
-def _run_cases(session: Session, record: Run, model: str | None, class_name: str | None) -> None:
+def _run_cases(session: Session, recording: Recording, model: str | None, class_name: str | None) -> None:
     terminal, settings = console(), session.settings
     with terminal.status("starting"):
         selection = session.select(model, class_name)
-    record.digest = session.require_same_run(record, selection.cases)
-    record.environment, record.shard = session.environment, selection.share
-    done = {result.id for result in record.results}
+    recording.begin(opening := session.opening(recording.run, selection))
+    record, cases = recording.run, [case for case in selection.cases if case.id not in opening.kept]
     header = [environment_line(record.environment, settings.dtype, settings.seed), *selection.readings]
-    header += [f"config: {settings.config_file}"] if settings.config_file else []
+    header += [f"config: {settings.config_file.path}"] if settings.config_file else []
     if settings.resume:
-        kept = (
-            f"resuming {record.path}: {len(done)} results are kept, and {len(selection.cases) - len(done)} are to come"
-        )
-        print(harmless(kept), flush=True)
-    progress = Progress(terminal, len(selection.cases), header, len(done))
-    session.look_ahead(cases := [case for case in selection.cases if case.id not in done])
+        kept = f"resuming {record.path}: {len(opening.kept)} results are kept, and {len(cases)} are to come"
+        print(harmless(opening.remark or kept), flush=True)
+    progress = Progress(terminal, len(selection.cases), header, len(opening.kept))
+    session.look_ahead(cases)
     try:
         for case in cases:
             with progress.running(case):
-                record.add(session.run(case))
+                recording.add(session.run(case), session.sources)
             progress.finished(record.results[-1])
-    except KeyboardInterrupt:
-        # Even with no result yet, or an older run's file would pass for this one's.
-        record.save(complete=False)
-        raise
     finally:
+        left = len(selection.cases) - len(record.results)
+        record.complete = not left
         if record.results:
-            try:
-                record.save(complete=len(record.results) == len(selection.cases))
-            finally:
-                print_summary(terminal, record, session.expectations)
-                if not record.complete:
-                    left = len(selection.cases) - len(record.results)
-                    terminal.print(f"cut short, with {left} cases left; to run them, add --resume", style="bold red")
+            print_summary(terminal, record, session.expectations)
+            if left:
+                terminal.print(f"cut short, with {left} cases left; to run them, add --resume", style="bold red")

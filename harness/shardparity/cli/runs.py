@@ -8,6 +8,7 @@ import typer
 
 from shardparity.cli.app import app, taking
 from shardparity.cli.running import execute
+from shardparity.core import interrupts
 from shardparity.core.config import load_settings
 from shardparity.core.errors import UsageError
 from shardparity.core.expecting import update_expectations
@@ -18,7 +19,7 @@ from shardparity.reporting.changes import changes_between
 from shardparity.reporting.comparison import latest_changes, terminal_text, verdict_line
 from shardparity.reporting.history import History, HistoryError, Stored
 from shardparity.reporting.page import MOST_NIGHTS
-from shardparity.reporting.report import require_a_format, require_whole, write_report
+from shardparity.reporting.report import require_a_place, require_whole, write_report
 from shardparity.reporting.text import harmless, tally
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run files.")]
@@ -96,7 +97,7 @@ def nightly(
     """Run, compare with the last run on this hardware, write a report, and add the run to the history."""
     reports, history = reports or [Path("reports/report.html")], History(url)
     for path in reports:
-        require_a_format(path)
+        require_a_place(path)
     if flags["shard"]:
         raise UsageError("a history takes whole runs; run the shards, merge them, and give that file with --from")
     if flags["failed_in"]:
@@ -128,6 +129,7 @@ def nightly(
 
 
 def _finished_run(path: Path, flags: dict[str, Any]) -> Run:
+    interrupts.allow()
     for name in (name for name, value in flags.items() if value and name != "hardware"):
         raise UsageError(f"--from runs nothing, so --{name.replace('_', '-')} would have no effect; drop it")
     run = Run.read(path)

@@ -14,8 +14,6 @@ class Abilities:
     """The pretrained classes of a registry, which a run takes where no model is named."""
     models: dict[str, bytes]
     """What its module and the imports have registered, pickled."""
-    sources: str = ""
-    """A digest of the modules that loading it imported."""
 
 
 def splits_as_it_loads(methods: frozenset[str]) -> bool:

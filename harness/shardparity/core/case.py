@@ -2,15 +2,13 @@
 
 import json
 import re
-import shlex
 import zlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from shardparity.core.plan import AXES, Plan, compact
+from shardparity.core.plan import Plan, compact
 from shardparity.core.settings import Settings
-from shardparity.core.spec import ModelSpec, Source
+from shardparity.core.spec import ModelSpec
 from shardparity.core.training import GENTLE
 
 TRAINING_CHECKS = ("gradients", "training", "dropout", "checkpoint")
@@ -46,11 +44,13 @@ class Case:
         parts += ["own-recipe"] if {self.spec.model_type, self.spec.class_name} & settings.recipes.keys() else []
         if self.spec.is_checkpoint and settings.samples.given:
             parts.append("own-samples")
-        parts += [name if name == "dataset" else f"{name}={compact(value)}" for name, value in self._training.items()]
+        parts += [
+            name if name == "dataset" else f"{name}={compact(value)}" for name, value in self.training_changes.items()
+        ]
         return ",".join(parts)
 
     @property
-    def _training(self) -> dict[str, Any]:
+    def training_changes(self) -> dict[str, Any]:
         """The training settings that were changed, where they bear on this check."""
         training = self.settings.training
         kept = training.model_dump(include=set(GENTLE), exclude_unset=True) if self.settings.dtype != "float32" else {}
@@ -59,7 +59,7 @@ class Case:
     @property
     def id(self) -> str:
         """Stable between runs and machines, since runs are compared by it."""
-        options = ",".join(f"{name}={_as_json(value)}" for name, value in sorted(self.options.items()))
+        options = ",".join(f"{name}={as_json(value)}" for name, value in sorted(self.options.items()))
         return "/".join(
             [
                 f"{self.spec.source}:{self.spec}",
@@ -86,32 +86,6 @@ class Case:
         stem = re.sub(r"[^A-Za-z0-9]+", "-", f"{self.spec.class_name}-{self.plan}-{self.check}")[:100]
         return f"{stem}-{zlib.crc32(self.id.encode()):08x}"
 
-    @property
-    def command(self) -> str:
-        """The shell command that repeats this case alone. Empty where a part of it was handed over in Python."""
-        settings, spec = self.settings, self.spec
-        is_unfiled = spec.location in settings.own_models and not settings.config_file
-        if settings.handed.parallelizer or spec.location in settings.handed.models or is_unfiled:
-            return ""
-        flags: list[tuple[str, Any]] = [("class", spec.class_name)] if spec.has_a_config else []
-        flags += [("layers", spec.layers)] if spec.layers else []
-        for axis, degree in (self.plan.degrees or {"pp": 1}).items():
-            flags.append((axis, degree) if axis in AXES else ("axis", f"{axis}={degree}"))
-        flags += [(name, compact(value)) for name, value in self.plan.options.items()]
-        flags += [("option", f"{name}={_as_json(value)}") for name, value in self.options.items()]
-        flags += [("training", f"{name}={_as_json(value)}") for name, value in self._training.items()]
-        flags += [("checks", self.check), ("dtype", settings.dtype), ("seed", settings.seed)]
-        flags += [(name, compact(value)) for name, value in settings.flags_to_repeat().items()]
-        # A bare name would be read as a model type, where there is one of that name.
-        is_bare = spec.has_a_config and "/" not in spec.location and Path(spec.location).exists()
-        words = ["shardparity", "check", "./" * is_bare + (spec.location or spec.class_name)]
-        words += ["--shrink"] * (spec.source is Source.SHRUNK) + ["--trust-remote-code"] * spec.runs_remote_code
-        words += ["--trust-pickles"] * spec.reads_pickles + ["--hub-kernels"] * settings.hub_kernels
-        for name, value in flags:
-            flag = "--" + name.replace("_", "-")
-            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
-        return shlex.join(words)
 
-
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), sort_keys=True)

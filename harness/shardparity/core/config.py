@@ -10,7 +10,7 @@ from shardparity.core.errors import UsageError
 from shardparity.core.files import decode_text, read_bytes, read_toml_text, require_shallow, too_deep
 from shardparity.core.plan import Plan
 from shardparity.core.section import FLAGS, tidy_keys
-from shardparity.core.settings import Settings
+from shardparity.core.settings import ConfigFile, Settings
 from shardparity.core.yaml_text import parse_yaml
 
 OWN_FILES = ("shardparity.toml", "shardparity.yaml", "shardparity.yml")
@@ -20,11 +20,25 @@ MAX_BYTES = 2**20
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """`flags` maps each flag's name to its value, or to None where it was not given."""
     given = {name: value for name, value in flags.items() if value not in (None, [])}
-    path = Path(given.pop("config")) if "config" in given else _discover()
+    if given.pop("no_config", False):
+        if "config" in given:
+            raise UsageError("--config names a file, and --no-config reads none; give one of them")
+        path = None
+    else:
+        path = Path(given.pop("config")) if "config" in given else _discover()
     settings = Settings()
     if path:
         settings = Settings.parse(_read(path), str(path), {"folder": path.parent})
-    return _overlay(settings, given).loaded_from(str(path) if path else None)
+    keys = Settings.parse(_assignments(given.pop("set", []), "--set", "extra_outputs=false"), "--set")
+    with_keys = settings.model_copy(update={name: getattr(keys, name) for name in keys.model_fields_set})
+    return _overlay(with_keys, given).loaded_from(ConfigFile(str(path), settings) if path else None)
+
+
+def finds_a_config() -> bool:
+    try:
+        return _discover() is not None
+    except UsageError:
+        return True
 
 
 def _overlay(settings: Settings, flags: dict[str, Any]) -> Settings:

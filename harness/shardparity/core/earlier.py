@@ -6,15 +6,32 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from shardparity.core.case import Case
 from shardparity.core.errors import UsageError, some_of
 from shardparity.core.expectations import Expectations
 from shardparity.core.merging import first_difference
 from shardparity.core.run import FOLDER, Run
 from shardparity.core.settings import Settings
+from shardparity.core.sharding import Share
+from shardparity.core.sources import Sources
 
 _START_AGAIN = "or drop --resume to start again"
 _NOT_DECIDING = {"out", "resume", "diagnosis", "repro", "traces", "memory", "rank_memory", "timeout", "failed_in"}
+_NOT_DECIDING |= {"shard", "durations"}
+
+
+class Opening(BaseModel):
+    """What a run knows before its first case."""
+
+    environment: dict[str, Any]
+    digest: str
+    shard: Share | None = None
+    kept: frozenset[str] = frozenset()
+    """The ids of the results that it takes over."""
+    remark: str = ""
+    """Why it takes over none."""
 
 
 def open_run(settings: Settings) -> Run:
@@ -27,25 +44,49 @@ def open_run(settings: Settings) -> Run:
     return earlier or run
 
 
-def digest_of(cases: Sequence[Case], expectations: Expectations, sources: str) -> str:
-    deciding = cases[0].settings.model_dump(mode="json", exclude=_NOT_DECIDING) if cases else {}
-    deciding |= {"sources": sources, "expectations": [each.model_dump(mode="json") for each in expectations.entries]}
-    return hashlib.sha256(
-        json.dumps([sorted(case.id for case in cases), deciding], sort_keys=True).encode()
-    ).hexdigest()
+def replaced_file(path: Path) -> Path:
+    """Where the results of the run before wait, until the one at `path` is complete."""
+    return path.with_name(f"{path.name}.replaced")
 
 
-def require_same_run(run: Run, cases: Sequence[Case], digest: str, environment: Mapping[str, Any]) -> None:
-    """Or one file would hold results of two runs."""
+def durations_in(name: str) -> dict[str, float]:
+    """The file may be this run's own `--out`."""
+    path = Path(name).expanduser()
+    run = Run.read(path)
+    run = Run.read(replaced_file(path)) if not run.results and replaced_file(path).is_file() else run
+    return {result.id: result.seconds for result in run.results}
+
+
+def digest_of(settings: Settings, expectations: Expectations) -> str:
+    deciding = settings.model_dump(mode="json", exclude=_NOT_DECIDING)
+    deciding |= {"expectations": [each.model_dump(mode="json") for each in expectations.entries]}
+    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()
+
+
+def require_cases(run: Run, cases: Sequence[Case]) -> None:
+    if not {result.id for result in run.results} <= {case.id for case in cases}:
+        raise UsageError(f"{run.path} is of a run with other cases; go back to those, {_START_AGAIN}")
+
+
+def resumed(run: Run, opening: Opening, sources: Sources) -> Opening:
+    """Keeps the earlier run's results if all that they rest on is known to be unchanged. Another run is refused."""
     if not run.results:
-        return
-    is_within = {result.id for result in run.results} <= {case.id for case in cases}
-    if not is_within or run.digest not in (None, digest):
-        raise UsageError(f"{run.path} is of a run with other cases, settings or code; go back to those, {_START_AGAIN}")
-    require_same_environment(run, environment)
+        return opening
+    if run.digest is None or run.sources is None:
+        why = "it does not record the code that they came from"
+    elif run.digest != opening.digest:
+        raise UsageError(f"{run.path} is of a run with other settings; go back to those, {_START_AGAIN}")
+    else:
+        _require_same_environment(run, opening.environment)
+        changed = sources.changed_since(run.sources)
+        why = f"{some_of(changed)} changed after it began" if changed else ""
+    if why:
+        remark = f"not resuming {run.path}: its {len(run.results)} results are run again, since {why}"
+        return opening.model_copy(update={"remark": remark})
+    return opening.model_copy(update={"kept": frozenset(result.id for result in run.results)})
 
 
-def require_same_environment(run: Run, environment: Mapping[str, Any]) -> None:
+def _require_same_environment(run: Run, environment: Mapping[str, Any]) -> None:
     if key := first_difference(run.environment, environment):
         then, now = run.environment.get(key), environment.get(key)
         raise UsageError(f"{run.path} has the {key} {then}, and this run {now}; go back to that, {_START_AGAIN}")

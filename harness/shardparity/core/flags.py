@@ -69,6 +69,8 @@ COMMON_FLAGS = (
     Flag("no_diagnosis", "", "Do not run a mismatch again to find the module where it begins."),
     Flag("repro", "FOLDER", "Write a script there for each failure, for a bug report."),
     Flag("config", "FILE", "A TOML or YAML config. The default is shardparity.toml or [tool.shardparity]."),
+    Flag("no_config", "", "Read no config file."),
+    Flag("set", "KEY=VALUE", "A key of the config, such as recipes, with its whole value as JSON or text.", True),
     Flag("out", "FILE.json", "The run file. The default is a new file in reports/."),
     Flag("resume", "", "Keep the results in --out, or in the newest file in reports/, and run the other cases."),
     Flag("failed_in", "RUN", "Run only the cases that failed in this run file, or in this folder's newest."),

@@ -14,9 +14,7 @@ from shardparity.core.importing import is_installed
 def packed(thing: Any, what: str) -> bytes:
     """Code from a module that a worker could not import, as pytest's test modules are, travels by value."""
     registered = cloudpickle.list_registry_pickle_by_value()
-    modules = [
-        each for name, each in list(sys.modules.items()) if name not in registered and _is_out_of_reach(name, each)
-    ]
+    modules = [each for each in modules_out_of_reach() if each.__name__ not in registered]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -28,6 +26,10 @@ def packed(thing: Any, what: str) -> bytes:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def modules_out_of_reach() -> list[ModuleType]:
+    return [each for name, each in list(sys.modules.items()) if _is_out_of_reach(name, each)]
 
 
 def name_of(thing: Any) -> str:

@@ -1,12 +1,14 @@
 """Joins the run files of shards into the file that one unsharded run would have written."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from shardparity.core.errors import UsageError, some_of
 from shardparity.core.run import Run
 from shardparity.core.sharding import Share
+from shardparity.core.sources import combined
 
 # Machines of one pool may differ in these.
 _INCIDENTAL = {"cores", "processor"}
@@ -39,7 +41,10 @@ def merge(runs: Sequence[Run], path: Path) -> Run:
         raise UsageError(f"shards are missing: {some_of(missing)}; give their run files too")
     placed = {share.positions[result.id]: result for run, share in by_index.values() for result in run.results}
     started = min(run.started for run in runs)
-    return Run(path, first.environment, [placed[position] for position in sorted(placed)], started, complete=True)
+    whole = Run(path, first.environment, [placed[position] for position in sorted(placed)], started, complete=True)
+    if all(run.sources is not None and run.digest == first.digest for run in runs):
+        whole.digest, whole.sources = first.digest, reduce(combined, (run.sources or {} for run in runs))
+    return whole
 
 
 def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:

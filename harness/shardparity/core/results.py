@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel
 
 from shardparity.core.calls import keyed, unkeyed
 from shardparity.core.case import Case
+from shardparity.core.command import command_for
 
 
 class Outcome(StrEnum):
@@ -179,5 +180,5 @@ class Result(Verdict):
             seed=settings.seed,
             expected=outcome is Outcome.PASS or (outcome.is_skip and not settings.strict),
             seconds=round(seconds, 3),
-            command=case.command,
+            command=command_for(case),
         )

@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from shardparity.core.errors import UsageError
 from shardparity.core.files import (
     decode_text,
@@ -27,6 +29,7 @@ FOLDER = Path("reports")
 # The file is written after every result. Once that takes longer than this, it gets a twentieth of the run's time.
 _QUICK_SAVE_SECONDS = 0.05
 _WORK_FOR_A_SAVE = 20
+_SOURCES: TypeAdapter[dict[str, str] | None] = TypeAdapter(dict[str, str] | None)
 
 
 @dataclass
@@ -38,8 +41,10 @@ class Run:
     complete: bool = False
     shard: Share | None = None
     digest: str | None = None
-    """Of the cases that the run set out to do, and the settings that decide their outcomes."""
+    """Of the settings that decide the outcomes."""
     qualification: Qualification | None = None
+    sources: dict[str, str] | None = None
+    """The digests of the code and data that the results rest on."""
     _next_save: float = float("-inf")
     _texts: dict[int, tuple[Result, str]] = field(default_factory=dict)
 
@@ -84,7 +89,8 @@ class Run:
             share = Share.model_validate(shard) if shard else None
             complete, digest = bool(document.get("complete")), document.get("digest")
             added = Qualification.model_validate(found) if (found := document.get("qualification")) else None
-            return cls(path, dict(document["environment"]), results, started, complete, share, digest, added)
+            sources = _SOURCES.validate_python(document.get("sources"))
+            return cls(path, dict(document["environment"]), results, started, complete, share, digest, added, sources)
         except UsageError:
             raise
         except RecursionError:
@@ -138,6 +144,7 @@ class Run:
             **({"shard": self.shard.model_dump()} if self.shard else {}),
             **({"digest": self.digest} if self.digest else {}),
             "environment": self.environment,
+            **({} if self.sources is None else {"sources": dict(sorted(self.sources.items()))}),
             **({"qualification": self.qualification.model_dump(mode="json")} if self.qualification else {}),
         }
         opening = json.dumps(document, indent=1, allow_nan=False).removesuffix("\n}")

@@ -109,7 +109,7 @@ class Settings(Section):
     pretrained: tuple[PretrainedRow, ...] = ()
     own_models: dict[str, Annotated[dict[str, JsonValue], AfterValidator(_has_a_target)]] = Field(default_factory=dict)
 
-    _config_file: str | None = None
+    _config_file: "ConfigFile | None" = None
     _handed: Handed = Handed()
 
     @field_validator("models", mode="before")
@@ -127,7 +127,7 @@ class Settings(Section):
             return f"did you mean 'training.{key}'?"
         return super()._advice(key, known)
 
-    def loaded_from(self, config_file: str | None) -> "Settings":
+    def loaded_from(self, config_file: "ConfigFile | None") -> "Settings":
         settings = self.model_copy()
         settings._config_file = config_file
         return settings
@@ -142,7 +142,7 @@ class Settings(Section):
         return self._handed
 
     @property
-    def config_file(self) -> str | None:
+    def config_file(self) -> "ConfigFile | None":
         return self._config_file
 
     def for_checks(self) -> "Settings":
@@ -153,10 +153,9 @@ class Settings(Section):
         filled |= {"seed": self.seed} if training.seed is None else {}
         return self.model_copy(update={"training": training.model_copy(update=filled)})
 
-    def flags_to_repeat(self) -> dict[str, Any]:
-        """The flags, beside a case's own, without which a command would not repeat this run."""
-        names = {"parallelizer", "imports", "device", "attention", "timeout", "atol", "rtol", "simulate"}
-        names |= {"memory", "rank_memory", "skip_calls"}
-        flags = self.model_dump(include=names, exclude_unset=True, exclude_none=True)
-        flags = {name: value for name, value in flags.items() if value != ()}
-        return flags | ({"config": self._config_file} if self._config_file else {})
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: str
+    settings: Settings
+    """Before any flag."""

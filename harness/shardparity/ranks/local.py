@@ -9,14 +9,16 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import psutil
 
-from shardparity.core import leftovers
+from shardparity.core import interrupts, leftovers
 from shardparity.core.memory import GIB, free_memory
+from shardparity.ranks import source_log
 from shardparity.ranks.postmortem import Fate, last_words
 from shardparity.ranks.worker import STACK_SIGNAL, Raised, serve
 
@@ -38,6 +40,10 @@ class Worker:
         self.process = context.Process(target=serve, args=(theirs, self._log, self._stacks, environment))
         # The fork server's socket is in there.
         leftovers.hold(Path(multiprocessing.util.get_temp_dir()))
+        resource_tracker.ensure_running()
+        # Until the server ignores it, Ctrl-C would print the traceback of an import. Starting the tracker undoes this.
+        with interrupts.deferred():
+            forkserver.ensure_running()
         with _without_main_module():
             self.process.start()
         theirs.close()
@@ -94,6 +100,7 @@ class Worker:
             if self.connection.poll():
                 reply = pickle.loads(self.connection.recv_bytes())
                 fate.finished, fate.raised = True, reply if isinstance(reply, Raised) else None
+                fate.sources = source_log.read(self._log.with_suffix(source_log.SUFFIX))
                 return reply
         except (EOFError, OSError):
             pass
@@ -104,6 +111,7 @@ class Worker:
     def examine(self, fate: Fate) -> None:
         if not fate.finished and fate.exit_code is None:
             fate.stack = self._dump_stack(2)
+        fate.sources = source_log.read(self._log.with_suffix(source_log.SUFFIX))
         fate.output, fate.dropped_bytes = last_words(_tail(self._log, _KEPT_OUTPUT_BYTES)), self._dropped_bytes
 
     def _dump_stack(self, seconds: float) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from shardparity.core import leftovers
+from shardparity.core.sources import Sources
 from shardparity.ranks.local import MEMORY_VARIABLE, PATROL_SECONDS, Worker
 from shardparity.ranks.postmortem import Fate, explain, own_error
 
@@ -29,9 +30,15 @@ class Pool:
     """Every worker runs each job. Any failure closes the pool, since it poisons the process group."""
 
     def __init__(
-        self, names: list[str], start: Start = start_here, first_device: int | None = None, memory: float | None = None
+        self,
+        names: list[str],
+        start: Start = start_here,
+        first_device: int | None = None,
+        memory: float | None = None,
+        sources: Sources | None = None,
     ) -> None:
-        """`memory` is the most that a worker may hold, in GiB."""
+        """`memory` is the most that a worker may hold, in GiB. `sources` is told of the files that they load."""
+        self._sources = sources
         self.folder = leftovers.new_folder()
         self._workers: list[Any] = []
         self._first_memory: int | None = None
@@ -113,11 +120,16 @@ class Pool:
             for worker in awaited.keys() - replies.keys():
                 worker.patrol()
 
-        if all(fate.finished and not fate.raised for fate in fates.values()):
-            return [replies[worker] for worker in self._workers]
-        if own := own_error(list(fates.values())):
-            raise own
+        has_finished = all(fate.finished and not fate.raised for fate in fates.values())
+        own = None if has_finished else own_error(list(fates.values()))
         for worker, fate in fates.items():
-            worker.examine(fate)
+            if not (has_finished or own):
+                worker.examine(fate)
+            if self._sources:
+                self._sources.add(fate.sources)
+        if has_finished:
+            return [replies[worker] for worker in self._workers]
+        if own:
+            raise own
         # In the order that they answered or died, which tells a cause from its effects.
         raise explain([fates[worker] for worker in replies | fates], timeout)

@@ -3,7 +3,7 @@
 import re
 import signal
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from shardparity.core.errors import UnavailableError, UnsupportedError, some_of
@@ -35,6 +35,8 @@ class Fate:
     stack: str = ""
     output: str = ""
     dropped_bytes: int = 0
+    sources: dict[str, str | None] = field(default_factory=dict)
+    """The files that it has run or read."""
 
     @property
     def frames(self) -> list[re.Match[str]]:

@@ -4,14 +4,15 @@ import contextlib
 from pathlib import Path
 
 from shardparity.core.case import Case
+from shardparity.core.sources import Sources
 from shardparity.ranks.lookahead import Lookahead
 from shardparity.ranks.pool import Pool
 from shardparity.ranks.postmortem import JobFailedError
 
 
 class References:
-    def __init__(self, device: int | None, timeout: float) -> None:
-        self.ahead, self._device, self._timeout = Lookahead(), device, timeout
+    def __init__(self, device: int | None, timeout: float, sources: Sources) -> None:
+        self.ahead, self._device, self._timeout, self._sources = Lookahead(), device, timeout, sources
         self._pools: dict[int, Pool] = {}
         self._turn = 0
 
@@ -49,7 +50,7 @@ class References:
 
     def _pool(self, turn: int) -> Pool:
         if not ((pool := self._pools.get(turn)) and pool.size):
-            pool = self._pools[turn] = Pool(["the reference process"], first_device=self._device)
+            pool = self._pools[turn] = Pool(["the reference process"], first_device=self._device, sources=self._sources)
         return pool
 
 

@@ -18,6 +18,7 @@ from shardparity.core.obstacles import explained
 from shardparity.core.plan import Plan
 from shardparity.core.results import Finding, Outcome, Result, Verdict
 from shardparity.core.settings import Settings
+from shardparity.core.sources import Sources
 from shardparity.core.spec import ModelSpec
 from shardparity.ranks.cluster import Cluster
 from shardparity.ranks.leases import first_device, leasing
@@ -41,7 +42,8 @@ class Runner:
         # Warm ranks cannot undo a third party's patches, so its code runs only in processes forked for it.
         has_other_code = settings.imports or self._registering or settings.hub_kernels
         self._trusted = (trusted or settings.parallelizer == "builtin") and not has_other_code
-        self._references = References(cluster.launch.device if cluster else None, self._setup_seconds)
+        self.sources = Sources()
+        self._references = References(cluster.launch.device if cluster else None, self._setup_seconds, self.sources)
         self._ranks: Pool | None = None
         self._has_loaded = False
         self._reasons: dict[tuple[ModelSpec, Plan], str | None] = {}
@@ -119,7 +121,7 @@ class Runner:
         """Into a folder of its own, which the case's id decides."""
         folder = Path(self._settings.repro or ".").expanduser() / case.file_name
         try:
-            if not case.command:
+            if not result.command:
                 raise UsageError("a script needs the model and the parallelizer by name")
             code = self._ask_parallelizer(".ranks.jobs.repro:splitting_code", case)
             script = self.ask(".ranks.jobs.repro:write", case, result, code, folder)
@@ -173,7 +175,9 @@ class Runner:
         if self._trusted:
             yield self._references.current
             return
-        with Pool(["the process that asks the parallelizer"], memory=self._settings.rank_memory) as scratch:
+        with Pool(
+            ["the process that asks the parallelizer"], memory=self._settings.rank_memory, sources=self.sources
+        ) as scratch:
             self._load_parallelizer(scratch)
             yield scratch
 
@@ -201,9 +205,8 @@ class Runner:
             if self._ranks:
                 self._ranks.close()
             start, job = (self._cluster.start, "connect_machines") if self._cluster else (start_here, "connect")
-            self._ranks = Pool(
-                [f"rank {rank}" for rank in range(size)], start, self._first_device(size), self._settings.rank_memory
-            )
+            names = [f"rank {rank}" for rank in range(size)]
+            self._ranks = Pool(names, start, self._first_device(size), self._settings.rank_memory, self.sources)
             folder, device = str(self._ranks.folder), self._settings.device
             self._ranks.run(f".ranks.jobs.joining:{job}", folder, size, device, timeout=self._setup_seconds)
         try:

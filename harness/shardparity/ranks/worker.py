@@ -17,7 +17,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from shardparity.core import interrupts
 from shardparity.core.errors import MissingError, UnavailableError, UnsupportedError, UsageError, one_line
+from shardparity.ranks import source_log
 
 STACK_SIGNAL = signal.SIGUSR1
 
@@ -34,6 +36,15 @@ class Raised:
 def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str, str]) -> None:
     # Whatever this process starts can then be ended with it.
     os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    interrupts.allow()
+    try:
+        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    except FileNotFoundError:
+        # The run was stopped while the fork server was loading.
+        os._exit(0)
+    for stream in (1, 2):
+        os.dup2(output, stream)
     # The fork server's environment is as old as the server. The compiler's cache is to outlast the temporary folder.
     lasting = {name: os.environ[name] for name in ["TORCHINDUCTOR_CACHE_DIR"] if name in os.environ}
     os.environ.clear()
@@ -43,15 +54,12 @@ def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str
     # If memory runs out before anyone notices, the kernel is to end a worker and not the run.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    for stream in (1, 2):
-        os.dup2(output, stream)
     # What was printed just before a crash must not be lost in a buffer.
     sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
     faulthandler.enable(output)
     faulthandler.register(STACK_SIGNAL, os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     threading.Thread(target=_follow_parent, daemon=True).start()
+    source_log.start(log.with_suffix(source_log.SUFFIX))
 
     own = os.getpid()
     while True:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from shardparity.core.flags import given
-from shardparity.core.run import Run
+from shardparity.core.recording import Recording
 from shardparity.core.section import FLAGS
 from shardparity.core.settings import Settings
 from shardparity.reporting.text import environment_line, explanation, harmless
@@ -20,10 +20,9 @@ _LEAST_SHARE_NAMED = 0.9
 _ROW = "{:<29} {:<22} {:<22} {:<12} {}"
 
 
-def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any]) -> int:
+def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any], recording: Recording | None) -> int:
     flags = {"timeout": DEFAULT_TIMEOUT} | given(flags)
     settings, faults = Settings.parse(flags, FLAGS), planted_faults(names)
-    record = Run.start(settings.out) if settings.out else None
     bench, trials = Bench(flags), list[Trial]()
     for fault in faults:
         with console.status(fault.name):
@@ -32,10 +31,12 @@ def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any]) 
             console.print(Text(harmless(environment_line(bench.environment, settings.dtype, settings.seed))))
             console.print(_ROW.format("fault", "report", "shardparity", "allclose", "named"), style="bold")
         _print_row(console, trials[-1])
-        if record:
-            record.environment = bench.environment
-            record.results += trials[-1].results
-            record.save(complete=len(trials) == len(faults))
+        if recording:
+            recording.run.environment = bench.environment
+            for result in trials[-1].results:
+                recording.add(result)
+    if recording:
+        recording.run.complete = True
     return _conclude(console, trials)
 
 

@@ -10,6 +10,7 @@ from importlib import import_module
 
 # Ctrl-C is the main process's to handle. Here it would print the traceback of an import.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+import_module("shardparity.core.interrupts").allow()
 # Imports make little garbage, and looking for it slows them.
 gc.disable()
 # Libraries ask whether there is a GPU as they load. Asked the usual way, that starts CUDA, which no fork survives.
@@ -36,6 +37,8 @@ for _module in (
 
 # Every save and load needs this table, which takes a third of a second to make.
 import_module("shardparity.compat").prepare_for_checkpoints()
+
+import_module("shardparity.ranks.source_log").loaded_before()
 
 # Its own lock is a semaphore, which a worker that is killed would leave behind with a warning.
 import_module("tqdm").tqdm.set_lock(threading.RLock())

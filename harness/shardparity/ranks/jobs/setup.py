@@ -1,10 +1,6 @@
 """Questions asked before any case runs."""
 
-import contextlib
-import hashlib
 import pickle
-import sys
-from pathlib import Path
 from typing import Any
 
 from shardparity import checks
@@ -16,12 +12,11 @@ from shardparity.core.settings import Settings
 from shardparity.parallelizers.loading import as_parallelizer, load_parallelizer
 
 # The user's code gets a process for itself, so there is one at most.
-_loaded: list[tuple[Any, str]] = []
+_loaded: list[Any] = []
 
 
 def load(settings: Settings, registering: dict[str, str], has_loaded_before: bool) -> None:
     """Runs the user's code, so it is for processes that will not compute a reference."""
-    before = set(sys.modules)
     try:
         parallelizer = parallelizer_for(settings, registering)
     except UsageError as error:
@@ -29,20 +24,12 @@ def load(settings: Settings, registering: dict[str, str], has_loaded_before: boo
             raise
         # The call was right, so this is one case's failure.
         raise RuntimeError(f"loading it failed: {error}") from error.__context__
-    _loaded.append((parallelizer, "" if has_loaded_before else _digest_of_sources(sys.modules.keys() - before)))
-
-
-def _digest_of_sources(modules: set[str]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(modules):
-        with contextlib.suppress(KeyError, OSError, TypeError):
-            digest.update(Path(vars(sys.modules[name])["__file__"]).read_bytes())
-    return digest.hexdigest()
+    _loaded.append(parallelizer)
 
 
 def parallelizer_for(settings: Settings, registering: dict[str, str]) -> Any:
     if _loaded:
-        return _loaded[0][0]
+        return _loaded[0]
     for name in settings.imports:
         import_user_module(name)
     for name, file in registering.items():
@@ -67,7 +54,6 @@ def abilities(settings: Settings, registering: dict[str, str]) -> Abilities:
     return Abilities(
         methods=frozenset(method for method in METHODS if callable(getattr(parallelizer, method, None))),
         unsupported_checks=unsupported,
-        sources=_loaded[0][1] if _loaded else "",
         models=registered_models(),
         classes=tuple(each.__name__ for each in getattr(parallelizer, "pretrained_classes", ())),
     )

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from shardparity.core.errors import UsageError
 from shardparity.core.flags import given
+from shardparity.core.recording import Recording
 from shardparity.core.results import Outcome, Result
-from shardparity.core.run import Run
 from shardparity.core.section import FLAGS
 from shardparity.core.settings import Settings
 from shardparity.reporting.text import environment_line, explanation, harmless
@@ -23,29 +23,29 @@ _LEAST_PERCENT_CAUGHT = 99
 _ROW = "{:<9} {:>8} {:>7} {:>9} {:>7} {:>10}"
 
 
-def run_mutants(console: Console, count: str, flags: dict[str, Any]) -> int:
+def run_mutants(console: Console, count: str, flags: dict[str, Any], recording: Recording | None) -> int:
     if not (re.fullmatch(r"[0-9]{1,9}", count.strip()) and 1 <= int(count) <= MOST_MUTANTS):
         raise UsageError(f"--mutants: {count!r:.40} is no number from 1 to {MOST_MUTANTS}; give one, such as 500")
     flags = {"timeout": DEFAULT_TIMEOUT} | given(flags)
     settings = Settings.parse(flags, FLAGS)
     if settings.dtype != "float32":
         raise UsageError("--mutants counts every fault beyond the rounding of float32; drop --dtype")
-    record, hosts = Run.start(settings.out) if settings.out else None, list[Tried]()
+    hosts: list[Tried] = []
 
     def keep(result: Result) -> None:
-        if record:
-            record.add(result)
+        if recording:
+            recording.add(result)
 
     for host, share in share_out(int(count)):
         with open_session(host, flags) as session, console.status(f"{share} mutants of {host}"):
             if not hosts:
                 _say(console, environment_line(session.environment, settings.dtype, settings.seed))
-            if record:
-                record.environment = session.environment
+            if recording:
+                recording.run.environment = session.environment
             hosts.append(try_host(session, host, share, keep))
         _print_host(console, hosts[-1])
-    if record:
-        record.save(complete=True)
+    if recording:
+        recording.run.complete = True
     return conclude(console, hosts)
 
 

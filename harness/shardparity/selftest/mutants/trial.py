@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardparity.core.case import Case
+from shardparity.core.command import command_for
 from shardparity.core.errors import UsageError
 from shardparity.core.results import Outcome, Result
 from shardparity.core.settings import Settings
@@ -96,4 +97,4 @@ def _likeliest_check(mutant: Mutant) -> str:
 
 def _command(cases: list[Case], mutant: Mutant) -> str:
     checks = ",".join(dict.fromkeys(case.check for case in cases))
-    return replace(cases[0], check=checks, options=mutant.options).command
+    return command_for(replace(cases[0], check=checks, options=mutant.options))

@@ -1,0 +1,101 @@
+"""Writes a run's file from its first moment to its last, for every command and for pytest."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from shardparity.core import interrupts
+from shardparity.core.claiming import claiming
+from shardparity.core.earlier import Opening, open_run, replaced_file
+from shardparity.core.errors import UsageError
+from shardparity.core.files import explain_unwritable, write_atomically
+from shardparity.core.results import Result
+from shardparity.core.run import Run
+from shardparity.core.settings import Settings
+from shardparity.core.sources import combined
+
+
+class Recording:
+    """At once, the file stops saying that it is complete. So however the run ends, no old result passes for new.
+
+    The results that it replaces are kept beside it until it is complete.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.run, self.has_new_results = open_run(settings), False
+        self._before: dict[Path, bytes | None] = {}
+        self.run.complete = False
+        with contextlib.ExitStack() as claim, interrupts.deferred():
+            claim.enter_context(claiming(self.run.path))
+            if self.run.path.is_file():
+                if not self.run.results:
+                    self._set_aside()
+                self._write(self.run.path, self.run.as_bytes())
+            self._claim = claim.pop_all()
+
+    def begin(self, opening: Opening) -> None:
+        if self.run.results and not opening.kept:
+            self._set_aside()
+            self._write(self.run.path, Run(self.run.path).as_bytes())
+        self.run = self.run if opening.kept else Run(self.run.path)
+        self.run.environment, self.run.digest, self.run.shard = opening.environment, opening.digest, opening.shard
+
+    def add(self, result: Result, sources: Mapping[str, str] | None = None) -> None:
+        self.has_new_results = True
+        if sources is not None:
+            self.run.sources = combined(self.run.sources or {}, sources)
+        self.run.add(result)
+
+    def close(self) -> None:
+        """Saves the run, as complete if it has been marked so."""
+        with self._claim, interrupts.deferred():
+            self.run.save(self.run.complete)
+            if self.run.complete:
+                replaced_file(self.run.path).unlink(missing_ok=True)
+
+    def undo(self) -> None:
+        """For a call that ran nothing, and so changes nothing."""
+        with self._claim, interrupts.deferred(), self._explained():
+            for path, data in sorted(self._before.items()):
+                if data is None:
+                    path.unlink()
+                else:
+                    write_atomically(path, data)
+
+    def release(self) -> None:
+        """Leaves the file to another process of this run."""
+        self._claim.close()
+
+    def _set_aside(self) -> None:
+        """What is set aside already must not give way to the empty file of a run that never started."""
+        with self._explained():
+            data = self.run.path.read_bytes()
+        if data and json.loads(data)["results"]:
+            self._write(replaced_file(self.run.path), data)
+
+    def _write(self, path: Path, data: bytes) -> None:
+        with self._explained():
+            self._before.setdefault(path, path.read_bytes() if path.exists() else None)
+            write_atomically(path, data)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            why = explain_unwritable(error, "change --out")
+            raise UsageError(f"cannot write the run file {self.run.path}: {why}") from None
+
+
+@contextlib.contextmanager
+def recorded(settings: Settings) -> Iterator[Recording]:
+    recording, is_refused = Recording(settings), False
+    try:
+        interrupts.allow()
+        yield recording
+    except UsageError:
+        is_refused = not recording.has_new_results
+        raise
+    finally:
+        recording.undo() if is_refused else recording.close()

@@ -1,0 +1,113 @@
+"""`--resume` keeps a result only if all that it rests on is unchanged."""
+
+import json
+
+import pytest
+
+from shardparity.core.run import Run
+from shardparity.core.sources import Sources, combined
+
+CALL = ("run", "--models", "BertModel,BertForMaskedLM", "--tp", 2, "--checks", "forward")
+CALL += ("--parallelizer", "mine:split")
+# Each way of getting a number, and the file that holds it.
+WAYS = {
+    "on import": ("from helper import N", "N", "helper.py"),
+    "as it runs": ("", "__import__('helper').N", "helper.py"),
+    "by path": ("import runpy", "runpy.run_path('helper.py')['N']", "helper.py"),
+    "as data": ("", "int(open('plan.txt').read()[-1])", "plan.txt"),
+    "installed": (
+        "import sys; sys.path.append('site-packages')",
+        "__import__('kit').N",
+        "site-packages/kit/__init__.py",
+    ),
+}
+
+
+def write_split(folder, way, number):
+    opening, expression, name = WAYS[way]
+    split = f"def split(model, mesh):\n    return rows(model, mesh, biases={expression})\n"
+    (folder / "mine.py").write_text(f"from splits import rows\n{opening}\n{split}")
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    # Of another size, or Python would take its cached bytecode.
+    (folder / name).write_text(f"N ={' ' * number}{number}")
+    return name
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_split_that_has_been_broken_since_is_run_again(shardparity, folder, way):
+    call = (*CALL[:2], "BertModel", *CALL[3:], "--resume", "--out", "first.json")
+    write_split(folder, way, 1)
+    assert shardparity(*call).status == 0
+    assert "1 results are kept, and 0 are to come" in shardparity(*call).out
+    name = write_split(folder, way, 2).removesuffix("__init__.py")
+    again = shardparity(*call)
+    assert (again.status, f"since {name} changed" in again.out) == (1, True)
+    assert [each.outcome for each in Run.read(folder / "first.json").results] == ["mismatch"]
+
+
+def test_a_crash_is_not_kept_once_its_code_is_mended(shardparity, folder):
+    call = (*CALL[:2], "BertModel", *CALL[3:], "--resume", "--out", "first.json")
+    write_split(folder, "as it runs", 1)
+    (folder / "helper.py").write_text("import os; os._exit(3)")
+    assert shardparity(*call).status == 1
+    write_split(folder, "as it runs", 1)
+    assert shardparity(*call).status == 0
+
+
+def test_a_merged_run_is_kept_until_its_code_changes(shardparity, folder):
+    write_split(folder, "as it runs", 1)
+    for index in (1, 2):
+        shardparity(*CALL, "--shard", f"{index}/2", "--out", f"{index}.json")
+    assert shardparity("merge", "1.json", "2.json", "--out", "all.json").status == 0
+    assert "2 results are kept" in shardparity(*CALL, "--resume", "--out", "all.json").out
+    write_split(folder, "as it runs", 2)
+    assert shardparity(*CALL, "--resume", "--out", "all.json").status == 1
+
+
+def test_only_the_same_run_is_resumed(shardparity, folder):
+    (folder / "known.toml").write_text('expect = [{case = "*", outcome = "error", reason = "new"}]')
+    call, path = ("check", "BertModel", "--checks", "forward", "--resume", "--out", "first.json"), folder / "first.json"
+    assert shardparity(*call).status == 0
+    kept = path.read_bytes()
+    assert (shardparity(*call).status, path.read_bytes()) == (0, kept)
+    for more, words in (
+        (["--seed", 1], "other cases"),
+        (["--strict"], "other settings"),
+        (["--expectations", "known.toml"], "other settings"),
+    ):
+        refused = shardparity(*call, *more)
+        assert (refused.status, words in refused.err, path.read_bytes()) == (2, True, kept)
+
+    document = json.loads(kept)
+    path.write_text(json.dumps(document | {"environment": document["environment"] | {"torch": "2.0.0"}}))
+    assert "has the torch 2.0.0" in shardparity(*call).err
+    path.write_bytes(kept[:900])
+    assert "truncated" in shardparity(*call).err
+    path.write_text(json.dumps({key: value for key, value in document.items() if key != "sources"}))
+    assert "run again, since it does not record the code" in shardparity(*call).out
+
+
+def test_other_weights_in_a_folder_are_run_again(shardparity, save_tiny):
+    weights = save_tiny("GPT2Model") / "model.safetensors"
+    call = ("check", "checkpoint", "--checks", "forward", "--resume", "--out", "first.json")
+    assert shardparity(*call).status == 0
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    assert "since checkpoint/model.safetensors changed" in shardparity(*call).out
+
+
+def test_another_checkout_on_the_path_is_a_change(folder, monkeypatch):
+    for name, text in (("a", "right"), ("copy", "right"), ("b", "wrong")):
+        (folder / name).mkdir()
+        (folder / name / "helper.py").write_text(text)
+    monkeypatch.syspath_prepend(folder / "a")
+    (earlier := Sources()).add({str(folder / "a" / "helper.py"): None})
+    monkeypatch.syspath_prepend(folder / "copy")
+    assert Sources().changed_since(earlier.digests) == []
+    monkeypatch.syspath_prepend(folder / "b")
+    assert Sources().changed_since(earlier.digests) == ["helper.py"]
+
+
+def test_a_file_that_changed_during_the_run_is_never_the_same(folder):
+    (folder / "helper.py").write_text("second")
+    (now := Sources()).add({str(folder / "helper.py"): None})
+    assert now.changed_since(combined({"helper.py": "first"}, now.digests)) == ["helper.py"]

@@ -4,12 +4,29 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
-pytestmark = pytest.mark.slow
+
+def test_the_lowest_environment_pins_every_declared_bound(project_root):
+    declared = tomllib.loads((project_root / "pyproject.toml").read_text())["project"]["dependencies"]
+    pinned = (project_root / "constraints-lowest.txt").read_text().splitlines()[1:]
+    assert pinned == [each.replace(">=", "==") for each in declared]
 
 
+@pytest.mark.parametrize("command", ["check", "run", "nightly", "selftest", "qualify", "list", "report", "expect"])
+def test_every_command_has_its_help(shardparity, command):
+    shown = shardparity(command, "--help")
+    assert (shown.status, f"shardparity {command} [OPTIONS]" in shown.out) == (0, True)
+
+
+def test_check_without_a_model_runs_nothing(shardparity):
+    refused = shardparity("check")
+    assert (refused.status, "MODEL" in refused.err, refused.document) == (2, True, None)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_runs_outside_the_checkout(folder, project_root, way):
     def python(*words, **options):

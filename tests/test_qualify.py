@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 from rich.console import Console
+from safetensors.torch import load_file, save_file
 
 import odd_parts
 from shardparity.core.qualification import BAD_DEVICE, FaultRecord, Qualification, margins_of
@@ -55,6 +56,14 @@ def test_right_splits_and_faults_give_the_room_for_a_limit(folder, monkeypatch):
     assert (device.worst_right, device.smallest_fault.of) == (None, BAD_DEVICE)
     assert device.smallest_fault.ratio > device.limit
     assert run.complete
+
+
+@pytest.mark.parametrize("damage", ["no weights", "NaN"])
+def test_a_default_checkpoint_that_cannot_be_checked_is_named_as_a_gap(save_tiny, damage):
+    file = save_tiny("GPT2LMHeadModel", parts.DEFAULT_CHECKPOINT) / "model.safetensors"
+    weights = {name: weight * float("nan") for name, weight in load_file(file).items()}
+    save_file(weights, file) if damage == "NaN" else file.write_bytes(b"")
+    assert {type(found) for found in parts.Checkpoint(None).run({}, frozenset())} == {parts.Skipped}
 
 
 def test_a_part_that_cannot_run_fails_the_machine_and_the_others_go_on(folder):

@@ -23,7 +23,8 @@ class Recording:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.run, self.has_new_results = open_run(settings), False
+        self.run = open_run(settings)
+        self._kept = len(self.run.results)
         self._before: dict[Path, bytes | None] = {}
         self.run.complete = False
         with contextlib.ExitStack() as claim, interrupts.deferred():
@@ -34,15 +35,19 @@ class Recording:
                 self._write(self.run.path, self.run.as_bytes())
             self._claim = claim.pop_all()
 
+    @property
+    def has_new_results(self) -> bool:
+        return len(self.run.results) > self._kept
+
     def begin(self, opening: Opening) -> None:
         if self.run.results and not opening.kept:
             self._set_aside()
             self._write(self.run.path, Run(self.run.path).as_bytes())
         self.run = self.run if opening.kept else Run(self.run.path)
+        self._kept = len(self.run.results)
         self.run.environment, self.run.digest, self.run.shard = opening.environment, opening.digest, opening.shard
 
     def add(self, result: Result, sources: Mapping[str, str] | None = None) -> None:
-        self.has_new_results = True
         if sources is not None:
             self.run.sources = combined(self.run.sources or {}, sources)
         self.run.add(result)

@@ -73,13 +73,12 @@ class Checkpoint:
         checks, is_named = "forward,gradients", self.model is not None
         with _session(flags, plan={"tp": 2}, checks=checks, strict=is_named) as session:
             try:
-                cases = session.select(self.model or DEFAULT_CHECKPOINT).cases
+                for result in _results(session, session.select(self.model or DEFAULT_CHECKPOINT).cases, done):
+                    yield Skipped(result.message) if result.outcome.is_skip and not is_named else result
             except UsageError as error:
                 if is_named:
                     raise
                 yield Skipped(f"{error}; or give --checkpoint FOLDER")
-                return
-            yield from _results(session, cases, done)
 
 
 @dataclass(frozen=True)

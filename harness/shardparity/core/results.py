@@ -86,6 +86,8 @@ class Diagnosis(BaseModel):
     module: Text | None = None
     """Empty for the model's own `forward`."""
     parameter: Text | None = None
+    suspects: list[Text] = []
+    """All that the wrong values point to alike."""
     message: Text = ""
     changed: dict[Text, Text] = {}
     """The weights and buffers that differ before anything is computed, and how."""

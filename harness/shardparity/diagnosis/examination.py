@@ -86,6 +86,6 @@ def conclude(
         if found := descent.diagnose(FORWARD) or descent.diagnose(BACKWARD):
             return found.model_copy(update={"changed": changed, "patterns": symptoms.patterns | found.patterns})
     # Among several weights that the values point to, one that the split changed is the likely cause.
-    named = symptoms.message.replace(",", "").split() if symptoms.parameter else []
+    named = symptoms.suspects if symptoms.parameter else []
     cause = next((name for name in named if name in changed), symptoms.parameter)
     return symptoms.model_copy(update={"changed": changed, "parameter": cause})

@@ -4,6 +4,7 @@ import re
 import statistics
 from collections.abc import Iterable
 from itertools import takewhile
+from typing import Any
 
 from torch import nn
 
@@ -43,20 +44,16 @@ class Symptoms:
         if telling is None:
             return Diagnosis(patterns=patterns)
         name = self._name_in(telling)
-        place = {"parameter" if name in self._weights else "module": name}
-        return Diagnosis(**place, message=self._pointing(str(name), telling, failed), patterns=patterns)
+        place: dict[str, Any] = {"parameter" if name in self._weights else "module": name}
+        suspects = self._suspects(str(name), telling, failed)
+        return Diagnosis(**place, suspects=suspects, message=_pointing_to(suspects), patterns=patterns)
 
-    def _pointing(self, name: str, telling: Finding, failed: list[Finding]) -> str:
+    def _suspects(self, name: str, telling: Finding, failed: list[Finding]) -> list[str]:
         """Where a few other weights are wrong in the same way, the one is no more to blame than they are."""
         kind = telling.value.removesuffix(name)
         alike = (each.value.removeprefix(kind) for each in failed if each.value.startswith(kind))
         others = [each for each in dict.fromkeys(alike) if each in self._weights and each != name]
-        if not others or len(others) * 2 > len(self._weights):
-            return f"the values that differ point to {name}"
-        levels = zip(*(each.split(".") for each in (name, *others)), strict=False)
-        common = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-        within = f", all within {common}" if "." in common else ""
-        return f"the values that differ point to {len(others) + 1} weights{within}: {some_of([name, *others])}"
+        return [name] if len(others) * 2 > len(self._weights) else [name, *others]
 
     def _own(self, finding: Finding) -> Measured | None:
         value = self._ranks[finding.rank].values.get(finding.key)
@@ -111,3 +108,12 @@ class Symptoms:
 
         fits = measured and all(map(is_later, measured))
         return {"second-step": "right in the first step, and wrong from a later one"} if fits else {}
+
+
+def _pointing_to(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"the values that differ point to {names[0]}"
+    levels = zip(*(each.split(".") for each in names), strict=False)
+    common = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    within = f", all within {common}" if "." in common else ""
+    return f"the values that differ point to {len(names)} weights{within}: {some_of(names)}"

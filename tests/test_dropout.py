@@ -57,6 +57,11 @@ def test_heads_on_ranks_that_are_seeded_alike_share_their_masks(verdict):
     assert verdict("splits:dtensor_attention")["wrong"] == ["masks that are shared"]
 
 
+@pytest.mark.parametrize("name", ["LxmertModel", "ProphetNetForCausalLM"])
+def test_the_built_in_split_follows_blocks_that_overlap_or_attend_twice(shardparity, name):
+    assert shardparity("check", name, "--tp", 2, "--checks", "dropout").outcomes == ["pass"]
+
+
 def test_it_is_on_by_default_where_the_model_has_dropout():
     from shardparity.core.settings import Settings
     from shardparity.session import Session

@@ -28,7 +28,7 @@ class SplitLayer:
         if self._part.role in ("row", "scattered"):
             self._draws.end()
         elif self._part.role != "gathered":
-            self._draws.begin(states.device)
+            self._draws.begin(states.device, self._layer.training)
         return output
 
     def _column(self, forward: Forward, states: torch.Tensor) -> Any:

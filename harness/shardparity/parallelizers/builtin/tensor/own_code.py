@@ -65,7 +65,7 @@ class OwnCode(TorchFunctionMode):
             self._draws.end()
             return sum_parts(product, self._ranks)
         if "column" in roles:
-            self._draws.begin(product.device)
+            self._draws.begin(product.device, self._block.module.training)
         return product
 
 

@@ -12,15 +12,18 @@ from shardparity.parallelizers.wrapping import Forward
 
 
 class OwnDraws:
-    """The seed comes from the stream that all ranks share, so recomputation repeats it, and they stay in step."""
+    """The seed comes from the stream that all ranks share, so recomputation repeats it, and they stay in step.
 
-    def __init__(self, block: torch.nn.Module, ranks: Ranks) -> None:
-        self._block, self._ranks = block, ranks
+    All blocks of a model share one. Two may be under way at once, and what either's row layer returns is whole.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._stack = contextlib.ExitStack()
         self._device: torch.device | None = None
 
-    def begin(self, device: torch.device) -> None:
-        if self._block.training and self._device is None:
+    def begin(self, device: torch.device, is_training: bool = True) -> None:
+        if is_training and self._device is None:
             seed, self._device = int(torch.randint(2**48, ())), device
             self._stack.enter_context(own_random_stream(device))
             reseed(seed + self._ranks.rank, device)

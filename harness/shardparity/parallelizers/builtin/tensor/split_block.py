@@ -29,12 +29,11 @@ _ADDED_TO_SCORES = re.compile("mask|bias|^rel_")
 
 
 class SplitBlock:
-    def __init__(self, block: Block, ranks: Ranks, request: Request) -> None:
-        self._block, self._ranks, self._request = block, ranks, request
+    def __init__(self, block: Block, ranks: Ranks, request: Request, draws: OwnDraws) -> None:
+        self._block, self._ranks, self._request, self._draws = block, ranks, request, draws
         self._policy = block.policy
         self._argument_names = list(inspect.signature(block.module.forward).parameters)
         self._whole_sizes: list[Attribute] = []
-        self._draws = OwnDraws(block.module, ranks)
 
     def install(self, undo: Undo) -> None:
         block = self._block
@@ -128,7 +127,10 @@ class SplitBlock:
             return self._all_heads(value, axis) if is_scores else value
 
         with using_attributes(self._whole_sizes):
-            return self._ranks.cut(method(*map(widen, args)), axis)
+            own = self._ranks.cut(method(*map(widen, args)), axis)
+        # A second attention may follow the first one's row layer.
+        self._draws.begin(own.device, self._block.module.training)
+        return own
 
     def _all_heads(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         is_own = tensor.shape[axis] * self._ranks.size == self._block.heads

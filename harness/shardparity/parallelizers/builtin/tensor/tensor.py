@@ -13,6 +13,7 @@ from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.tensor import vocabulary
 from shardparity.parallelizers.builtin.tensor.lookup import find_blocks
+from shardparity.parallelizers.builtin.tensor.own_draws import OwnDraws
 from shardparity.parallelizers.builtin.tensor.request import Request
 from shardparity.parallelizers.builtin.tensor.shards import Cut, shard
 from shardparity.parallelizers.builtin.tensor.split_block import SplitBlock
@@ -63,8 +64,9 @@ class TensorSplit:
                 f"registered policies that fit nothing here: {some_of(self._unused)}", ParityWarning, stacklevel=2
             )
         shard(self._model, self.cuts, mesh, undo)
+        draws = OwnDraws(ranks)
         for block in self.blocks:
-            SplitBlock(block, ranks, request).install(undo)
+            SplitBlock(block, ranks, request, draws).install(undo)
         for layer in self._ends:
             project = partial(vocabulary.project, layer, ranks, request)
             undo.callback(around(layer.module, partial(vocabulary.embed, layer, ranks) if layer.is_table else project))

@@ -205,6 +205,8 @@ _ATTENTION = (
         axes=dict.fromkeys(("q", "k", "v", "r", "o", "seg_embed"), 1),
         heads="n_head",
         attention_axes=(3,),
+        # Their second axis is the keys, which may be as many as the heads.
+        common=("attn_mask_h", "attn_mask_g"),
         outer={"layer_norm": _NORM},
     ),
 )

@@ -124,9 +124,10 @@ def test_a_call_that_a_split_cannot_take_is_left_out_by_the_setting_that_its_mes
     assert shardparity(*shlex.split(passed["command"])[1:]).result["calls"] == passed["calls"]
 
 
-def test_a_close_call_is_judged_with_every_nudged_run(shardparity):
-    """One rounding in a long CTC loss scales every gradient, and the plain run alone may happen to have little."""
-    assert shardparity("check", "HubertForCTC", "--tp", 2, "--checks", "gradients", varied=True).result["ratio"] < 10
+@pytest.mark.parametrize("name", ["HubertForCTC", "MobileBertForSequenceClassification"])
+def test_a_close_call_is_judged_on_more_runs(shardparity, name):
+    """The rounding of one loss or logit scales every gradient, and a few runs may all happen to have little."""
+    assert shardparity("check", name, "--tp", 2, "--checks", "gradients", varied=True).result["ratio"] < 7
 
 
 def test_a_misspelt_kind_is_refused(shardparity):

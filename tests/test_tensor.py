@@ -164,3 +164,9 @@ def test_only_attentions_and_caches_may_be_a_ranks_own_part(shardparity):
 def test_a_registered_policy_that_fits_nothing_is_noted(shardparity):
     result = shardparity("check", "GPT2Model", "--tp", 2, "--imports", "own_policy", "--checks", "forward").result
     assert "registered policies that fit nothing here: mixer" in result["notes"]
+
+
+def test_a_mask_with_as_many_keys_as_heads_stays_whole(shardparity):
+    skipped = "long,one-row,load"
+    run = shardparity("check", "XLNetModel", "--tp", 2, "--checks", "forward", "--skip-calls", skipped)
+    assert (run.outcomes, any("4 tokens, padded" in call for call in run.result["calls"])) == (["pass"], True)

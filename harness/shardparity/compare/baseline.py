@@ -41,15 +41,20 @@ class Baseline:
         return Baseline(replace(theirs, values=values, parts=[sum(is_kept[:end]) for end in theirs.parts]), standards)
 
 
-def runs_of(dtype: torch.dtype, exact: torch.dtype) -> list[tuple[torch.dtype, int | None]]:
+def runs_of(dtype: torch.dtype, exact: torch.dtype, nudges: int = NUDGED_RUNS) -> list[tuple[torch.dtype, int | None]]:
     """The plain run, the exact one and the nudged ones."""
-    return [(dtype, None), (exact, None), *((dtype, seed) for seed in range(NUDGED_RUNS))]
+    return [(dtype, None), (exact, None), *((dtype, seed) for seed in range(nudges))]
 
 
 def take_baseline(
-    observe: Observe, dtype: torch.dtype, atol: float | None, rtol: float | None, exact: torch.dtype = torch.float64
+    observe: Observe,
+    dtype: torch.dtype,
+    atol: float | None,
+    rtol: float | None,
+    exact: torch.dtype = torch.float64,
+    nudges: int = NUDGED_RUNS,
 ) -> Baseline:
-    first, *others = runs_of(dtype, exact)
+    first, *others = runs_of(dtype, exact, nudges)
     plain = observe(*first)
     measured = {name: value for name, value in plain.values.items() if isinstance(value, Measured)}
     if not measured:

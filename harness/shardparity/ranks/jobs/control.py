@@ -19,7 +19,7 @@ from shardparity.checks.subject import Subject
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
 from shardparity.compare.device import judge_device
 from shardparity.compare.evidence import Holding, holding_of
-from shardparity.compare.noise import nudge
+from shardparity.compare.noise import NUDGED_RUNS, nudge
 from shardparity.compare.observation import Observation, digest
 from shardparity.compare.precision import cast
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
@@ -66,6 +66,7 @@ class Control:
     """Already in the plain run. Otherwise the float64 run shows whether the model draws random numbers."""
     is_abridged: bool = False
     """Its varied calls had fewer nudged runs. That can only make the noise smaller, so a clear pass stands."""
+    nudges: int = NUDGED_RUNS
     baselines: list[Baseline] = field(default_factory=list)
     """One for each replica. They are all the same where the replicas train together."""
     stream: list[Batch] = field(default_factory=list)
@@ -113,9 +114,9 @@ class Reference:
             self._controls[key] = self._take_control(case, abridges=abridges) if is_cpu else self._beside_the_cpu(case)
         return self._controls[key]
 
-    def full_control(self, case: Case) -> Control:
+    def full_control(self, case: Case, nudges: int) -> Control:
         """It is not kept, or the next case's figures would depend on this one."""
-        return self._take_control(case, impossible=self.control(case).impossible)
+        return self._take_control(case, impossible=self.control(case).impossible, nudges=nudges)
 
     def _take_control(
         self,
@@ -123,6 +124,7 @@ class Reference:
         device: torch.device | None = None,
         impossible: dict[str, str] | None = None,
         abridges: bool = False,
+        nudges: int = NUDGED_RUNS,
     ) -> Control:
         """Starts again without any optional call that turns out to be no standard for the twin."""
         stream = self._stream(case.microbatches) if case.check in TRAINING_CHECKS else []
@@ -131,7 +133,7 @@ class Reference:
         watches = not self._has_a_float64_run(case)
         while True:
             control = Control(
-                calls, watches, abridges and bool(calls.made), stream=stream, impossible=dict(impossible or {})
+                calls, watches, abridges and bool(calls.made), nudges, stream=stream, impossible=dict(impossible or {})
             )
             try:
                 if self._take_baselines(case, control, device):
@@ -154,7 +156,7 @@ class Reference:
         for replica in range(1 if case.check in TRAINING_CHECKS or device else self._replicas):
             subject_for = partial(self._subject, case.check, case.microbatches, control, replica, device=device)
             observe = partial(self._observe, case, device, control, subject_for)
-            own = take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact)
+            own = take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact, control.nudges)
             control.baselines.append(own.completed_by(control.baselines[0]) if replica else own)
             control.scripts[replica] = control.scripts[0] | control.scripts[replica]
         for replica in range(len(control.baselines), self._replicas):

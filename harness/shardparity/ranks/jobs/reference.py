@@ -16,11 +16,13 @@ from shardparity.compare.evidence import weigh
 from shardparity.compare.heads import pool_heads
 from shardparity.compare.mesh import replica_of
 from shardparity.compare.messages import dumps
+from shardparity.compare.noise import NUDGED_RUNS
 from shardparity.compare.observation import Observation
 from shardparity.compare.patches import doubt_patches
 from shardparity.compare.replicas import doubt_replicas
 from shardparity.compare.slices import doubt_slices
 from shardparity.compare.stages import excuse_other_stages_caches
+from shardparity.compare.standard import LIMITS
 from shardparity.compare.verdict import judge
 from shardparity.core.case import Case
 from shardparity.core.errors import DeviceError, UnavailableError, UnsupportedError, UsageError, one_line, some_of
@@ -37,6 +39,9 @@ from shardparity.ranks.lookahead import DEPTH
 Made = TypeVar("Made")
 # Between these ratios, the runs that an abridged control left out could change the verdict.
 _SURELY_RIGHT, _SURELY_WRONG = 5, 10_000
+# With one row, all of a call's error may come from one number, such as a logit. A right split then exceeds ten times
+# the largest of three runs about once in a thousand calls. So below this ratio, more runs are taken.
+_CLOSE_CALL, _NUDGES_FOR_A_CLOSE_CALL = 100, 8
 _WITH_MASTER_WEIGHTS = ("training", "checkpoint")
 # Consecutive cases mostly share a model. A tiny one is built ahead for its next plans too.
 _latest: list[tuple[Any, Reference]] = []
@@ -136,8 +141,11 @@ def _judge(case: Case, observations: list[Observation], doubt: str | None) -> Ve
         return judge(baselines, observations, doubt, symptoms.diagnose if case.settings.diagnosis else None)
 
     judged = judged_by(baselines)
-    if reference.control(case).is_abridged and _SURELY_RIGHT < (judged.ratio or 0) < _SURELY_WRONG:
-        judged = judged_by(_baselines(case, reference.full_control(case)))
+    done, ratio = reference.control(case), judged.ratio or 0
+    if _SURELY_RIGHT < ratio < _CLOSE_CALL and done.calls.made and judged.limit == LIMITS[torch.float32]:
+        judged = judged_by(_baselines(case, reference.full_control(case, _NUDGES_FOR_A_CLOSE_CALL)))
+    elif _SURELY_RIGHT < ratio < _SURELY_WRONG and done.is_abridged:
+        judged = judged_by(_baselines(case, reference.full_control(case, NUDGED_RUNS)))
     return judged.model_copy(update={"notes": judged.notes + notes})
 
 

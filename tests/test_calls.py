@@ -1,8 +1,14 @@
 """A pass holds for the calls that users really make, and a failure says which call it was."""
 
 import shlex
+from dataclasses import replace
 
 import pytest
+
+from shardparity.core.calls import TURNS
+from shardparity.core.settings import Settings
+from shardparity.ranks.jobs.control import Reference
+from shardparity.session import Session
 
 LLAMA, BERT, LLAVA = "LlamaForCausalLM", "BertForMaskedLM", "LlavaForConditionalGeneration"
 # The long calls take most of the time, and a fault that is caught without them is caught with them.
@@ -171,3 +177,15 @@ def test_an_encoder_decoder_model_goes_on_from_the_cache_of_each_call_that_has_o
     cached = [call for call in calls if ", a cache" in call and "on the cache" not in call and "again" not in call]
     assert len(cached) > 4
     assert all(f"one token on the cache of {call}" in calls for call in cached)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", ["forward", "gradients", "generate", "training"])
+def test_the_turns_make_every_call_between_them(check):
+    with Session(Settings(checks=(check,))) as session:
+        (case,) = session.select("GPT2LMHeadModel").cases
+    reference = Reference(case)
+    whole, *turns = [
+        reference.control(replace(case, turn=turn)).baselines[0].observation.calls for turn in (None, *range(TURNS))
+    ]
+    assert {call for turn in turns for call in turn} == whole.keys()

@@ -166,8 +166,8 @@ def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
 
 
 def test_the_quick_profile_shares_out_the_calls_of_the_built_in_splits_alone():
-    turns = {(case.check, case.plan, case.turn) for case in profile() if case.check in ("forward", "gradients")}
-    assert len(turns) == 2 * 3 * TURNS
+    turns = {(case.check, case.plan, case.turn) for case in profile() if case.check not in ("roundtrip", "dropout")}
+    assert len(turns) == 5 * 3 * TURNS
     for settings in ({"parallelizer": "mine:split"}, {"profile": "full"}):
         assert {case.turn for case in profile(**settings)} == {None}
 

@@ -32,7 +32,7 @@ _EXTRAS = ("output_hidden_states", "output_attentions")
 
 
 def observe(subject: Subject) -> Observation:
-    seen, eager = Observation(), subject.eager_copy()
+    seen, eager = Observation(), subject.eager_copy() if subject.is_last_turn else None
     own = _Caller(subject, subject.model, seen)
     subject.make(seen, subject.usual_call("padded rows"), own.run)
     # Shows whatever is kept from one call to the next, such as a mask.

@@ -66,6 +66,8 @@ class Subject:
     microbatches_a_pass: int = 1
     calls: list[Call] = field(default_factory=list)
     """Those that the check makes beside its usual ones."""
+    is_last_turn: bool = True
+    """Of cases that share the varied calls out, only these split a second time for the usual ones."""
     halves: Callable[[Call], list[Call]] = lambda call: []
     """The reference's way to take apart a call that it cannot make."""
     impossible: dict[str, str] = field(default_factory=dict)
@@ -181,7 +183,7 @@ class Subject:
         return [{key: value for key, value in each.items() if any(key in keys for keys in stages)} for each in every]
 
     def skips(self, kind: str) -> bool:
-        return is_skipped(kind, self.settings.skip_calls)
+        return is_skipped(kind, self.settings.skip_calls) or (kind == "frozen" and not self.is_last_turn)
 
     def eager_copy(self) -> nn.Module | None:
         """Of the model before it is split."""

@@ -43,6 +43,8 @@ class Calls:
     ) -> None:
         """In training, replicas are dealt the rows of every call but the long one. Any other call, each makes whole."""
         self.made: list[Call] = []
+        self.is_last_turn = turn in (None, TURNS - 1)
+        """That one has the calls of the split with a frozen layer, and in `forward` those with eager attention."""
         self.left_out: dict[str, str] = {}
         self._applied: dict[str, list[Variation]] = {}
         if check not in TABLES or VARIED in settings.skip_calls:
@@ -61,7 +63,9 @@ class Calls:
         }
         self._skipped |= set() if settings.extra_outputs else {"output_hidden_states", "output_attentions"}
         self._skipped |= {"autocast"} if settings.dtype == "float32" else set()
-        for row in TABLES[check] if turn is None else TABLES[check][turn::TURNS]:
+        rows = TABLES[check]
+        # Neighbours mostly need the same split, and each further split costs more than its calls.
+        for row in rows if turn is None else rows[turn * len(rows) // TURNS : (turn + 1) * len(rows) // TURNS]:
             self._add(row)
         if check == "forward" and not settings.skip_calls and turn is None:
             given = {name for call in self.made for name in call.batch.labelled}

@@ -264,6 +264,7 @@ class Reference:
             task=self._spec.task,
             is_tiny=self._spec.is_tiny,
             calls=control.calls.made,
+            is_last_turn=control.calls.is_last_turn,
             halves=control.calls.halves,
             settings=self._settings,
             dtype=dtype,

@@ -123,4 +123,4 @@ def test_the_installed_command_prints_nothing_but_the_line(folder, hub_id):
         done = subprocess.run(call, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
-    assert f"unknown model '{hub_id}': it is not a folder, and the hub did not supply it" in line
+    assert f"{hub_id} is not a folder, the cache lacks the config, and the Hub is switched off" in line

@@ -42,6 +42,8 @@ def start(folder, project_root, tmp_path_factory):
         own = {"TMPDIR": str(run.temporary), "TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}
         environment = os.environ | own | {"PYTHONPATH": str(project_root / "tests" / "subjects")}
         call, pipe = [sys.executable, "-m", *map(str, words)], subprocess.PIPE
+        # A background job would pass on that it ignores Ctrl-C.
+        call = ["env", "--default-signal=INT", *call]
         return subprocess.Popen(call, stdout=pipe, stderr=pipe, text=True, env=environment, start_new_session=True)
 
     run.temporary = tmp_path_factory.mktemp("t")

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
@@ -18,6 +17,7 @@ from shardparity.inputs import samples
 from shardparity.inputs.image import draw_images
 
 LINES = b"first line\nsecond line\n"
+HANG_UP, SILENCE = "hang up", "silence"
 
 
 def given(**sources):
@@ -38,22 +38,25 @@ def assert_is_the_tone(clip):
 
 @pytest.fixture
 def server(folder):
-    """Answers each request with the next of `server.answers`: a status, a pause in seconds, or a body."""
+    """Answers each request with the next of `server.answers`: a status, a body, HANG_UP or SILENCE."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             answer = self.server.answers.pop(0)
-            if isinstance(answer, float):
-                time.sleep(answer)
-                return
-            self.send_response(answer if isinstance(answer, int) else 200)
-            self.end_headers()
-            self.wfile.write(answer if isinstance(answer, bytes) else b"")
+            self.server.asked.release()
+            if answer == SILENCE:
+                # Until the client gives up.
+                self.rfile.read()
+            elif answer != HANG_UP:
+                self.send_response(answer if isinstance(answer, int) else 200)
+                self.end_headers()
+                self.wfile.write(answer if isinstance(answer, bytes) else b"")
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.asked = threading.Semaphore(0)
         running.url = f"http://127.0.0.1:{running.server_port}/lines.txt"
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         yield running
@@ -187,8 +190,8 @@ def test_a_folder_of_audio_files_as_a_dataset(folder):
 
 
 def test_a_url_is_retried_and_then_cached(server):
-    server.answers = [503, 1.0, LINES]
-    source = given(text={"url": server.url, "timeout": 0.3, "sha256": hashlib.sha256(LINES).hexdigest()})
+    server.answers = [503, HANG_UP, LINES]
+    source = given(text={"url": server.url, "sha256": hashlib.sha256(LINES).hexdigest()})
     assert samples.texts(source, 2) == samples.texts(source, 2) == ["first line", "second line"]
     assert server.answers == []
 
@@ -207,15 +210,16 @@ def test_a_damaged_cache_is_fetched_again(server, folder):
     [
         ([404], {}, "answered 404"),
         ([500, 500], {"retries": 1}, "answered 500"),
-        ([1.0], {"retries": 0, "timeout": 0.2}, "longer than 0.2 s"),
+        ([SILENCE, SILENCE], {"retries": 1, "timeout": 0.2}, "longer than 0.2 s"),
         ([LINES], {"max_bytes": 5}, "larger than 5 bytes"),
         ([LINES], {"sha256": "0" * 64}, "sha256"),
     ],
 )
 def test_a_failed_download_is_explained_and_not_cached(server, folder, answers, limits, message):
-    server.answers = answers
+    server.answers = list(answers)
     with pytest.raises(UsageError, match=message) as refused:
         samples.texts(given(text={"url": f"{server.url}?token=secret"} | limits), 1)
     assert "secret" not in str(refused.value)
-    assert server.answers == []
+    # On a busy machine, the client may give up before the server has read its request.
+    assert all(server.asked.acquire(timeout=60) for _ in answers)
     assert not (folder / "cache").exists()

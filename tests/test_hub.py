@@ -10,7 +10,9 @@ from huggingface_hub import constants, hf_hub_download
 from shardparity import UsageError
 from shardparity.catalog.checkpoints import load_checkpoint
 from shardparity.catalog.resolve import resolve
+from shardparity.core import revisions
 from shardparity.core.settings import Settings
+from shardparity.core.sources import Sources
 
 CONFIG = json.dumps({"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 9}).encode()
 GATED, FORBIDDEN, UNKNOWN = (403, "GatedRepo"), (403, ""), (404, "RepoNotFound")
@@ -99,3 +101,14 @@ def test_trust_is_advised_only_where_there_is_a_pickle(hub):
     assert "has no model.safetensors" in refusal()
     hub.files["pytorch_model.bin"] = b"a pickle"
     assert "--trust-pickles" in refusal()
+
+
+def test_a_new_revision_is_a_change_for_a_resumed_run(hub):
+    hub.files = {"config.json": CONFIG, "main": json.dumps({"id": "someone/model", "sha": "a" * 40}).encode()}
+    source = revisions.source_of(hf_hub_download("someone/model", "config.json"))
+    (earlier := Sources()).add({source: None})
+    assert Sources().changed_since(earlier.digests) == []
+    hub.files["main"] = hub.files["main"].replace(b"aa", b"bb")
+    assert Sources().changed_since(earlier.digests) == ["hf://models/someone/model"]
+    del hub.files["main"]
+    assert Sources().changed_since(earlier.digests) == []

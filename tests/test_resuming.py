@@ -1,11 +1,16 @@
 """`--resume` keeps a result only if all that it rests on is unchanged."""
 
 import json
+import sys
+from types import ModuleType
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from shardparity.core.run import Run
 from shardparity.core.sources import Sources, combined
+from shardparity.ranks import source_log
 
 CALL = ("run", "--models", "BertModel,BertForMaskedLM", "--tp", 2, "--checks", "forward")
 CALL += ("--parallelizer", "mine:split")
@@ -15,12 +20,24 @@ WAYS = {
     "as it runs": ("", "__import__('helper').N", "helper.py"),
     "by path": ("import runpy", "runpy.run_path('helper.py')['N']", "helper.py"),
     "as data": ("", "int(open('plan.txt').read()[-1])", "plan.txt"),
+    "hidden": ("", "int(open('.settings/plan').read()[-1])", ".settings/plan"),
     "installed": (
         "import sys; sys.path.append('site-packages')",
         "__import__('kit').N",
         "site-packages/kit/__init__.py",
     ),
 }
+READING = """
+import os, subprocess
+from safetensors.torch import load_file
+from splits import rows
+
+def split(model, mesh):
+    os.getenv("MY_PASSWORD"), os.getenv("MASTER_PORT")
+    if load_file("extra.safetensors")["extra"]:
+        subprocess.run(["true"])
+    return rows(model, mesh, biases=int(os.getenv("BIASES", 1)))
+"""
 
 
 def write_split(folder, way, number):
@@ -43,6 +60,37 @@ def test_a_split_that_has_been_broken_since_is_run_again(shardparity, folder, wa
     again = shardparity(*call)
     assert (again.status, f"since {name} changed" in again.out) == (1, True)
     assert [each.outcome for each in Run.read(folder / "first.json").results] == ["mismatch"]
+
+
+def test_other_variables_weights_and_programs_are_run_again(shardparity, folder, monkeypatch):
+    call = (*CALL[:2], "BertModel", *CALL[3:], "--resume", "--out", "first.json", "--skip-calls", "varied")
+    (folder / "mine.py").write_text(READING)
+    monkeypatch.setenv("MY_PASSWORD", "weak")
+    save_file({"extra": torch.zeros(1)}, "extra.safetensors")
+    assert shardparity(*call).status == 0
+    assert "MY_PASSWORD" not in (folder / "first.json").read_text()
+    for name in ("MY_PASSWORD", "UNREAD", "MASTER_PORT"):
+        monkeypatch.setenv(name, "1")
+    assert "1 results are kept" in shardparity(*call).out
+
+    monkeypatch.setenv("BIASES", "2")
+    monkeypatch.setenv("NCCL_ALGO", "Tree")
+    save_file({"extra": torch.ones(1)}, "extra.safetensors")
+    again = shardparity(*call)
+    assert (again.status, "since $BIASES, $NCCL_*, extra.safetensors changed" in again.out) == (1, True)
+    assert "since the program that mine.py starts may have changed" in shardparity(*call).out
+
+
+def test_an_edit_in_a_package_that_workers_start_with_is_a_change(folder, monkeypatch):
+    (file := folder / "site-packages" / "kit" / "inner" / "plan.py").parent.mkdir(parents=True)
+    file.write_text("N = 1")
+    monkeypatch.setitem(sys.modules, "kit", module := ModuleType("kit"))
+    module.__file__ = str(file.parents[1] / "__init__.py")
+    (earlier := Sources()).add(source_log.loaded_before.__wrapped__())
+    digests = earlier.digests
+    assert {"torch/", "transformers/", "numpy/"} <= digests.keys()
+    file.write_text("N = 2")
+    assert Sources().changed_since(digests) == ["site-packages/kit/"]
 
 
 def test_a_crash_is_not_kept_once_its_code_is_mended(shardparity, folder):
@@ -101,10 +149,11 @@ def test_another_checkout_on_the_path_is_a_change(folder, monkeypatch):
         (folder / name / "helper.py").write_text(text)
     monkeypatch.syspath_prepend(folder / "a")
     (earlier := Sources()).add({str(folder / "a" / "helper.py"): None})
+    digests = earlier.digests
     monkeypatch.syspath_prepend(folder / "copy")
-    assert Sources().changed_since(earlier.digests) == []
+    assert Sources().changed_since(digests) == []
     monkeypatch.syspath_prepend(folder / "b")
-    assert Sources().changed_since(earlier.digests) == ["helper.py"]
+    assert Sources().changed_since(digests) == ["helper.py"]
 
 
 def test_a_file_that_changed_during_the_run_is_never_the_same(folder):

@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
+from shardparity.core import variables
 from shardparity.core.case import Case
 from shardparity.core.coverage import Coverage
 from shardparity.core.earlier import Opening, digest_of, durations_in, failed_cases, require_cases, resumed
@@ -98,7 +99,9 @@ class Session:
         if selection:
             require_cases(earlier, selection.cases)
         unlogged = _unlogged_sources(self.settings, selection.cases if selection else [])
-        self._runner.sources.add(dict.fromkeys(map(str, unlogged)))
+        self._runner.sources.add(dict.fromkeys([*map(str, unlogged), *variables.OF_LIBRARIES]))
+        # Their digests are of the time before the first case.
+        _ = self.sources
         digest, share = digest_of(self.settings, self.expectations), selection.share if selection else None
         opening = Opening(environment=self.environment, digest=digest, shard=share)
         return resumed(earlier, opening, self._runner.sources)
@@ -145,7 +148,7 @@ class Session:
 def _unlogged_sources(settings: Settings, cases: list[Case]) -> Iterator[Path]:
     """Those that the workers do not load through Python: they get them by value, or a library reads them."""
     yield OWN_PACKAGE
-    yield from (Path(module.__file__ or "") for module in modules_out_of_reach() if settings.handed.models)
+    yield from (Path(module.__file__ or "").absolute() for module in modules_out_of_reach() if settings.handed.models)
     for folder in {Path(case.spec.location).absolute() for case in cases if case.spec.source is Source.FOLDER}:
         yield from (file for pattern in _READ_BY_LIBRARIES for file in folder.glob(pattern))
 

@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+from shardparity.core.calls import TURNS
 from shardparity.core.plan import Plan, compact
 from shardparity.core.settings import Settings
 from shardparity.core.spec import ModelSpec
@@ -29,6 +30,11 @@ class Case:
     notes: tuple[str, ...] = ()
     turn: int | None = None
     """Which share of the varied calls it makes. None for all."""
+
+    @property
+    def is_last_turn(self) -> bool:
+        """That one has the calls of the split with a frozen layer, and in `forward` those with eager attention."""
+        return self.turn in (None, TURNS - 1)
 
     @property
     def variant(self) -> str:

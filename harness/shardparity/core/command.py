@@ -1,14 +1,13 @@
 """The shell command that repeats one case, however its settings were given."""
 
 import shlex
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from shardparity.core.case import Case, as_json
 from shardparity.core.config import finds_a_config
 from shardparity.core.flags import COMMON_FLAGS
-from shardparity.core.importing import registering_modules
+from shardparity.core.importing import is_on_the_path, registering_modules
 from shardparity.core.plan import AXES, compact
 from shardparity.core.settings import Settings
 from shardparity.core.spec import Source
@@ -86,7 +85,5 @@ def _other_flags(settings: Settings) -> list[tuple[str, Any]]:
 
 def _is_importable(name: str, file: str) -> bool:
     """A script or a test module is not, since importing it would run it, or needs pytest's path."""
-    top = PathFinder.find_spec(name.partition(".")[0])
-    places = [top.origin or "", *(top.submodule_search_locations or ())] if top else []
     is_a_test = Path(file).name.startswith(("test_", "conftest"))
-    return name != "__main__" and not is_a_test and any(place and file.startswith(place) for place in places)
+    return name != "__main__" and not is_a_test and is_on_the_path(name, file)

@@ -15,7 +15,7 @@ from shardparity.core.merging import first_difference
 from shardparity.core.run import FOLDER, Run
 from shardparity.core.settings import Settings
 from shardparity.core.sharding import Share
-from shardparity.core.sources import Sources
+from shardparity.core.sources import UNKNOWN, Sources
 
 _START_AGAIN = "or drop --resume to start again"
 _NOT_DECIDING = {"out", "resume", "diagnosis", "repro", "traces", "memory", "rank_memory", "timeout", "failed_in"}
@@ -79,7 +79,8 @@ def resumed(run: Run, opening: Opening, sources: Sources) -> Opening:
     else:
         _require_same_environment(run, opening.environment)
         changed = sources.changed_since(run.sources)
-        why = f"{some_of(changed)} changed after it began" if changed else ""
+        is_sure = any(run.sources.get(name) != UNKNOWN for name in changed)
+        why = f"{some_of(changed)} {'changed' if is_sure else 'may have changed'} after it began" if changed else ""
     if why:
         remark = f"not resuming {run.path}: its {len(run.results)} results are run again, since {why}"
         return opening.model_copy(update={"remark": remark})

@@ -1,14 +1,13 @@
 """Objects that a user hands over in Python, on their way to other processes."""
 
 import sys
-from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
 from shardparity.core.errors import UsageError, one_line
-from shardparity.core.importing import is_installed
+from shardparity.core.importing import is_installed, is_on_the_path
 
 
 def packed(thing: Any, what: str) -> bytes:
@@ -42,8 +41,6 @@ def _is_out_of_reach(name: str, module: Any) -> bool:
     file = vars(module).get("__file__") if type(module) is ModuleType and module.__name__ == name else None
     if not isinstance(file, str) or name == "__main__" or is_installed(file):
         return False
-    top = PathFinder.find_spec(name.partition(".")[0])
-    places = [top.origin or "", *(top.submodule_search_locations or ())] if top else []
     # pytest rewrites a test module's assertions, and may import it under a name that it made up.
     is_rewritten = "@py_builtins" in vars(module)
-    return is_rewritten or (not any(place and file.startswith(place) for place in places) and "." not in name)
+    return is_rewritten or (not is_on_the_path(name, file) and "." not in name)

@@ -4,6 +4,7 @@ import sys
 import sysconfig
 from functools import reduce
 from importlib import import_module
+from importlib.machinery import PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,13 @@ _registering_modules: dict[str, str] = {}
 
 def is_installed(file: str) -> bool:
     return "-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<"))
+
+
+def is_on_the_path(name: str, file: str) -> bool:
+    """Another process that imports `name` would get this file."""
+    top = PathFinder.find_spec(name.partition(".")[0])
+    places = [top.origin or "", *(top.submodule_search_locations or ())] if top else []
+    return any(place and file.startswith(place) for place in places)
 
 
 def look_in_current_folder() -> None:

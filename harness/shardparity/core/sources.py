@@ -1,12 +1,16 @@
 """The code and data that results rest on, by name and digest, so that a resumed run can tell what has changed."""
 
 import hashlib
+import os
 import sys
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from shardparity.core import revisions, variables
+
 OWN_PACKAGE = Path(__file__).parents[1]
-_UNKNOWN = ""
+UNKNOWN = ""
 _MOST_HASHED_BYTES = 2**24
 
 
@@ -14,39 +18,69 @@ class Sources:
     """A file is named as the import path finds it. So another checkout on that path counts as a change."""
 
     def __init__(self) -> None:
-        self.digests: dict[str, str] = {}
+        self._digests: dict[str, str] = {}
         self._added: set[tuple[str, str | None]] = set()
+        self._waiting: set[tuple[str, str | None]] = set()
 
-    def add(self, files: Mapping[str, str | None]) -> None:
-        """By absolute path. A digest that is None is taken now."""
-        for file, digest in files.items() - self._added:
-            self._added.add((file, digest))
-            self.digests = combined(self.digests, {_name_of(Path(file)): digest or digest_of(Path(file))})
+    def add(self, sources: Mapping[str, str | None]) -> None:
+        """Files are given by absolute path. A digest that is None is taken when it is first needed."""
+        self._waiting |= sources.items() - self._added
+        self._added |= self._waiting
+
+    @property
+    def digests(self) -> dict[str, str]:
+        for source, digest in self._waiting:
+            name = _name_of(Path(source)) if Path(source).is_absolute() else source
+            self._digests = combined(self._digests, {name: _present_digest(source) if digest is None else digest})
+        self._waiting.clear()
+        return self._digests
 
     def changed_since(self, earlier: Mapping[str, str]) -> list[str]:
-        changed = {name for name, digest in earlier.items() if digest == _UNKNOWN or digest != digest_of(_find(name))}
+        changed = {name for name, digest in earlier.items() if not digest or digest != _present_digest(name, ask=True)}
         # An import may now lead elsewhere, while the file that it led to is as it was.
         return sorted(changed | {name for name in self.digests if name.endswith(".py") and name not in earlier})
 
 
 def combined(one: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
     """A file that had two contents has no digest."""
-    return {**one, **{name: digest if one.get(name, digest) == digest else _UNKNOWN for name, digest in other.items()}}
+    return {**one, **{name: digest if one.get(name, digest) == digest else UNKNOWN for name, digest in other.items()}}
 
 
 def digest_of(path: Path) -> str:
     """Of a file, or of the modules in a package. A large file is known by its size and time."""
     try:
         if path.is_dir():
-            modules = sorted(each for each in path.rglob("*") if each.suffix in (".py", ".so", ".toml"))
-            content = "".join(f"{each.relative_to(path)} {digest_of(each)}\n" for each in modules).encode()
+            content = "".join(sorted(_modules_in(str(path)))).encode(errors="replace")
         elif (status := path.stat()).st_size > _MOST_HASHED_BYTES:
             content = f"{status.st_size} {status.st_mtime_ns}".encode()
         else:
             content = path.read_bytes()
     except OSError:
-        return _UNKNOWN
+        return UNKNOWN
+    return _digest(content)
+
+
+def _present_digest(name: str, ask: bool = False) -> str:
+    if name.startswith(variables.PREFIX):
+        return _digest(ascii(variables.values_of(name)).encode())
+    if name.startswith(revisions.PREFIX):
+        return _digest(ascii(revisions.commits_of(name, ask)).encode())
+    return digest_of(_find(name))
+
+
+def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _modules_in(folder: str, package: str = "") -> Iterator[str]:
+    """Every run reads thousands, so pathlib and SHA-256 are too slow. A large library is known by its size alone."""
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
+            yield from _modules_in(entry.path, f"{package}{entry.name}/")
+        elif entry.name.endswith((".py", ".so", ".toml")):
+            size = entry.stat().st_size
+            with open(entry, "rb") as file:  # noqa: PTH123
+                yield f"{package}{entry.name} {size} {zlib.crc32(file.read()) if size <= _MOST_HASHED_BYTES else 0}\n"
 
 
 def _import_path() -> list[Path]:

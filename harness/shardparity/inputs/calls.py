@@ -43,8 +43,6 @@ class Calls:
     ) -> None:
         """In training, replicas are dealt the rows of every call but the long one. Any other call, each makes whole."""
         self.made: list[Call] = []
-        self.is_last_turn = turn in (None, TURNS - 1)
-        """That one has the calls of the split with a frozen layer, and in `forward` those with eager attention."""
         self.left_out: dict[str, str] = {}
         self._applied: dict[str, list[Variation]] = {}
         if check not in TABLES or VARIED in settings.skip_calls:

@@ -67,6 +67,7 @@ class Control:
     is_abridged: bool = False
     """Its varied calls had fewer nudged runs. That can only make the noise smaller, so a clear pass stands."""
     nudges: int = NUDGED_RUNS
+    is_last_turn: bool = True
     baselines: list[Baseline] = field(default_factory=list)
     """One for each replica. They are all the same where the replicas train together."""
     stream: list[Batch] = field(default_factory=list)
@@ -133,7 +134,13 @@ class Reference:
         watches = not self._has_a_float64_run(case)
         while True:
             control = Control(
-                calls, watches, abridges and bool(calls.made), nudges, stream=stream, impossible=dict(impossible or {})
+                calls,
+                watches,
+                abridges and bool(calls.made),
+                nudges,
+                case.is_last_turn,
+                stream=stream,
+                impossible=dict(impossible or {}),
             )
             try:
                 if self._take_baselines(case, control, device):
@@ -264,7 +271,7 @@ class Reference:
             task=self._spec.task,
             is_tiny=self._spec.is_tiny,
             calls=control.calls.made,
-            is_last_turn=control.calls.is_last_turn,
+            is_last_turn=control.is_last_turn,
             halves=control.calls.halves,
             settings=self._settings,
             dtype=dtype,

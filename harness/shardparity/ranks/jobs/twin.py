@@ -24,7 +24,6 @@ from shardparity.compare.observation import Observation
 from shardparity.compare.replicas import Gradients
 from shardparity.compare.slices import Read
 from shardparity.core.abilities import splits_as_it_loads
-from shardparity.core.calls import TURNS
 from shardparity.core.case import Case
 from shardparity.core.errors import ParityWarning, UnavailableError
 from shardparity.core.results import Cost, Extent
@@ -95,7 +94,7 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         task=case.spec.task,
         is_tiny=case.spec.is_tiny,
         calls=told.calls,
-        is_last_turn=case.turn in (None, TURNS - 1),
+        is_last_turn=case.is_last_turn,
         settings=settings.for_checks(),
         dtype=dtype,
         device=device,

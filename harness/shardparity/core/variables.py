@@ -1,0 +1,30 @@
+"""Environment variables as sources of results. A run file has their names and digests, and never a value."""
+
+import os
+import re
+from fnmatch import fnmatchcase
+
+PREFIX = "$"
+# Libraries read these as they load, or in C, where no read can be seen.
+_FAMILIES = (
+    "TORCH_ TORCHDYNAMO_ TORCHINDUCTOR_ PYTORCH_ ATEN_ TRANSFORMERS_ ACCELERATE_ TRITON_ XLA_ "
+    "NCCL_ HCCL_ CUBLAS CUDNN_ NVIDIA_TF32_ ONEDNN_ DNNL_ MKL_"
+)
+OF_LIBRARIES = tuple(f"{PREFIX}{family}*" for family in _FAMILIES.split())
+# A job that is requeued gets others.
+_OF_THE_LAUNCH = re.compile(
+    r"(MASTER|SLURM|TORCHELASTIC|PYTEST)_.*|(LOCAL_|GROUP_)?RANK|TMPDIR|\w+_(VISIBLE_DEVICES|CACHE_DIR)"
+)
+# Even a digest lets a weak secret be guessed.
+_SECRET = re.compile(r".*(TOKEN|SECRET|PASS|PASSWD|PASSWORD|PASSPHRASE|KEY|KEY_ID|CREDENTIALS|AUTH)", re.IGNORECASE)
+_LOGIN = re.compile(r"(?<=://)[^/]*@")
+
+
+def may_decide(name: str) -> bool:
+    return not (_OF_THE_LAUNCH.fullmatch(name) or _SECRET.fullmatch(name))
+
+
+def values_of(source: str) -> dict[str, str]:
+    """`$NAME`, or `$FAMILY*`."""
+    names = (name for name in sorted(os.environ) if fnmatchcase(PREFIX + name, source) and may_decide(name))
+    return {name: _LOGIN.sub("", os.environ[name]) for name in names}

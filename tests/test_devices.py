@@ -56,6 +56,12 @@ def test_each_rank_writes_a_trace_and_its_cost_is_recorded(shardparity, folder):
     assert (result["attention"], result["shared_devices"]) == ("sdpa", False)
 
 
+def test_a_gather_keeps_clear_of_the_race_in_gloo(on_ranks):
+    for wholes, plain in on_ranks(2, on_each_rank.gathers):
+        assert wholes == [[0, 1, 2], [[0, 1], [2, 3]], [], [0, 1], [[0, 0], [1, 1]]]
+        assert plain == len(wholes)
+
+
 def test_collectives_give_the_same_through_the_host():
     with Pool(["rank 0", "rank 1"]) as pool:
         pool.run(".ranks.jobs.joining:connect", str(pool.folder), 2, "cpu", timeout=120)

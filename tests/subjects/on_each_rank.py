@@ -7,7 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import all_gather_into_tensor_coalesced
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import DynamicCache
 
@@ -250,3 +253,16 @@ def collectives(staged):
         model(torch.full([1, 4], float(rank))).sum().backward()
     gradients = [sharded.weight.grad.full_tensor().tolist(), copied.module.weight.grad.tolist()]
     return {"received": received.tolist(), "gradients": gradients}
+
+
+def gathers():
+    """What DTensors and a coalesced call gather, and how many plain gathers that took."""
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    layouts = ((torch.arange(3), 0), (torch.arange(4).view(2, 2), 1), (torch.arange(0), 0))
+    tensors = [distribute_tensor(whole, mesh, [Shard(axis)], src_data_rank=None) for whole, axis in layouts]
+    with torch.profiler.profile() as profile:
+        wholes = [tensor.full_tensor() for tensor in tensors]
+        wholes += all_gather_into_tensor_coalesced([torch.full(shape, rank) for shape in ((1,), (1, 2))], mesh)
+    return [whole.tolist() for whole in wholes], [each.name for each in profile.events()].count(
+        "c10d::_allgather_base_"
+    )

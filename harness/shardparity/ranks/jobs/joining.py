@@ -12,6 +12,7 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d
 
 from shardparity.parallelizers.training.gathering import from_every_rank
+from shardparity.ranks import gloo_race
 from shardparity.ranks.devices import find_devices, identity_of
 from shardparity.ranks.staging import stage_through_host
 
@@ -50,6 +51,7 @@ def _join(store: Store, folder: str, size: int, device: str) -> None:
     backend = "gloo" if len(places) < size else str(dist.get_default_backend_for_device(devices.type))
     if backend == "gloo" and devices.type != "cpu":
         stage_through_host(torch._C._dispatch_key_for_device(devices.type))
+    gloo_race.avoid()
     # Woken by a message, gloo's thread would take the core from the holder of its lock, and spin on that lock.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

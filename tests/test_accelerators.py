@@ -72,6 +72,10 @@ def test_labels_that_index_the_batch_are_made_on_the_device(results):
     assert not failures(results("check", "Wav2Vec2ForPreTraining", "--fsdp", 2, "--checks", "training", *QUICKLY))
 
 
+def test_weights_stay_tied_on_the_device(results):
+    assert not failures(results("check", "GPT2LMHeadModel", "--tp", 2, "--checks", "gradients", *QUICKLY))
+
+
 def test_doctor_splits_a_model_on_a_shared_device(python):
     printed = python("-m", "shardparity", "doctor")
     assert "rank 1 on sim:0 over gloo: a sum and a gather came out right" in printed

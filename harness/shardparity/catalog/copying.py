@@ -1,10 +1,11 @@
-"""`copy.deepcopy` for models, several times quicker. Most of its time would go on each module's empty hook tables."""
+"""Copies and moves models. Most of `copy.deepcopy`'s time would go on each module's empty hook tables."""
 
 import copy
 from collections import OrderedDict
 from functools import cache
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,6 +23,16 @@ def copy_of(model: Model, instead: dict[int, Any] | None = None) -> Model:
         changeable = {name: _copied(value, memo) for name, value in state.items() if type(value) not in _IMMUTABLE}
         vars(memo[id(module)]).update(state | changeable)
     return copy.deepcopy(model, memo)
+
+
+def move(model: Model, device: torch.device) -> Model:
+    """`to`, which on a back end outside torch's tree would give each holder of a tied weight a copy of its own."""
+    weights = [(module, name, weight) for module in model.modules() for name, weight in module._parameters.items()]
+    model.to(device)
+    moved: dict[int, nn.Parameter | None] = {}
+    for module, name, weight in weights:
+        module._parameters[name] = moved.setdefault(id(weight), module._parameters[name])
+    return model
 
 
 def _plain_modules(module: Any, memo: dict[int, Any]) -> list[nn.Module]:

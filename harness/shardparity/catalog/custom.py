@@ -4,10 +4,12 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from shardparity.catalog.classes import task_of
+from shardparity.catalog.copying import move
 from shardparity.core.errors import UsageError, one_line
 from shardparity.core.importing import load_attribute, look_in_current_folder
 from shardparity.core.own_models import INPUTS, Described
@@ -26,9 +28,9 @@ def call_factory(reference: str, pickled: bytes | None = None) -> tuple[nn.Modul
         raise UsageError(f"{reference}() raised {one_line(error)}; it must return (model, inputs)") from None
     match made:
         case (nn.Module() as model, Mapping() as inputs):
-            return model.cpu(), dict(inputs)
+            return move(model, torch.device("cpu")), dict(inputs)
         case PreTrainedModel():
-            return made.cpu(), None
+            return move(made, torch.device("cpu")), None
     if isinstance(factory, Described):
         raise UsageError(f"own_models.{reference} makes a {type(made).__name__}; make a model, and give it {INPUTS}")
     raise UsageError(

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardparity import compat
+from shardparity.catalog.copying import move
 from shardparity.catalog.steadying import steady_like
 from shardparity.compare.precision import cast
 from shardparity.core.errors import UnavailableError, UnsupportedError, one_line, some_of
@@ -68,4 +69,4 @@ def _from_pretrained(model: Any, folder: Path, **settings: Any) -> nn.Module:
         # They may be mapped from the file, which is about to go.
         weight.data = weight.data.clone()
     # Weights that a class keeps in float32 are wider than a narrow dtype, but must not stay narrower than float64.
-    return (cast(loaded, torch.float64) if model.dtype == torch.float64 else loaded).to(model.device)
+    return move(cast(loaded, torch.float64) if model.dtype == torch.float64 else loaded, model.device)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
+from shardparity.compare.full_tensor import full_tensor
 from shardparity.compare.noise import MASK_MAGNITUDE
 from shardparity.compare.padding import padded_positions
 from shardparity.core.errors import UnsupportedError
@@ -19,11 +19,11 @@ def objective(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
             "this pipeline answers on its last stage alone, so it can be trained by a trainer() only"
         )
     if (loss := loss_in(output, inputs)) is not None:
-        return _whole(loss).sum()
+        return full_tensor(loss).sum()
     fields = output if isinstance(output, Mapping) else {"": output}
     # Tuples within an output are hidden states, attentions and memories, which are not always there.
     tensors = [each for each in fields.values() if _is_float(each)] or filter(_is_float, tree_leaves(output))
-    floats = [_whole(each) for each in tensors]
+    floats = [full_tensor(each) for each in tensors]
     return torch.stack([_score(tensor, inputs) for tensor in floats if tensor.numel()]).sum()
 
 
@@ -47,7 +47,3 @@ def _score(tensor: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
     if (padded := padded_positions(values, inputs, per_token=False)) is not None:
         distances = distances.masked_fill(padded.to(values.device), 0)
     return torch.sum(distances).div(len(values) * values.shape[-1])
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

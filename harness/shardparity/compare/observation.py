@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 from transformers import Cache
+
+from shardparity.compare.full_tensor import full_tensor
 
 Fact = str | int | float | bool | None
 # Larger tensors that must be bit-equal travel as a digest, at the price of not knowing where they differ.
@@ -133,8 +134,7 @@ def _holds_tensors(tree: Any) -> bool:
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """A plain copy of the whole value, which later changes to the model cannot reach."""
-    if isinstance(tensor, DTensor):
-        tensor = tensor.full_tensor()
+    tensor = full_tensor(tensor)
     if tensor.is_meta:
         return tensor.detach()
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())

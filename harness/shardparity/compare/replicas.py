@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
+from shardparity.compare.full_tensor import full_tensor
 from shardparity.compare.mesh import lines_along
 from shardparity.compare.observation import fingerprint
 from shardparity.core.plan import Plan
@@ -24,7 +25,7 @@ def something_to_differentiate(output: Any) -> torch.Tensor | None:
     """Every output counts, so that no weight which the model uses goes without a gradient."""
     tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     # Not a plain sum or square, which a final norm would make constant.
-    scores = [(each.full_tensor() if isinstance(each, DTensor) else each).float().sin().mean() for each in tensors]
+    scores = [full_tensor(each).float().sin().mean() for each in tensors]
     return torch.stack(scores).sum() if scores else None
 
 

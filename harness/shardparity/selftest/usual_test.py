@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardparity.catalog.copying import move
 from shardparity.core.case import Case
 from shardparity.ranks.jobs.twin import take_prepared
 
@@ -16,7 +17,7 @@ def passes(case: Case, _: None) -> bool:
     torch.manual_seed(case.settings.seed)
     config = copy.deepcopy(like.config)
     config.initializer_range = type(config)().initializer_range
-    model = type(like)(config).to(twin.device, twin.dtype).eval()
+    model = move(type(like)(config), twin.device).to(twin.dtype).eval()
     ids = torch.randint(5, 100, (1, 14), device=twin.device)
     with torch.no_grad():
         wanted = model(input_ids=ids, use_cache=False).logits

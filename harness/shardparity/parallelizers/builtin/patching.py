@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardparity.catalog.ends import Slot
+from shardparity.compare.full_tensor import full_tensor
 from shardparity.parallelizers.training.gathering import small_ones_whole
 
 Attribute = tuple[Any, str, Any]
@@ -36,7 +36,7 @@ def refill(weights: list[tuple[nn.Parameter, list[Slot]]]) -> None:
     small = small_ones_whole({at: slots[0].weight for at, (_, slots) in enumerate(weights)})
     for at, (weight, slots) in enumerate(weights):
         now = slots[0].weight
-        value = small[at] if at in small else (now.full_tensor() if isinstance(now, DTensor) else now).detach()
+        value = small[at] if at in small else full_tensor(now).detach()
         weight.data = value.to(weight.device, memory_format=torch.contiguous_format, copy=True)
         put_weight(slots, weight.requires_grad_(now.requires_grad))
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from shardparity.catalog.blame import is_the_models
-from shardparity.catalog.copying import copy_of
+from shardparity.catalog.copying import copy_of, move
 from shardparity.catalog.steadying import for_training
 from shardparity.checks import checkpoint, load_check
 from shardparity.checks.reloading import changed_by_loading
@@ -202,7 +202,7 @@ class Reference:
 
     @cached_property
     def gradients(self) -> Gradients:
-        model = for_training(copy_of(self.model)).to(self.device)
+        model = move(for_training(copy_of(self.model)), self.device)
         try:
             total = something_to_differentiate(model(**self.batch.to(self.device, self._dtype).labelled))
             if total is not None:
@@ -262,7 +262,7 @@ class Reference:
         device: torch.device | None = None,
     ) -> Subject:
         place = device or (supporting(dtype, self.device) if dtype == torch.float64 else self.device)
-        model = cast(copy_of(self.model), dtype).to(place)
+        model = move(cast(copy_of(self.model), dtype), place)
         if nudge_seed is not None:
             nudge(model, self._settings.seed + nudge_seed)
         return Subject(

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardparity.catalog import hub_kernels
-from shardparity.catalog.copying import copy_of
+from shardparity.catalog.copying import copy_of, move
 from shardparity.checks import load_check
 from shardparity.checks.twin import Twin
 from shardparity.compare.evidence import Holding
@@ -83,7 +83,7 @@ def prepare(case: Case, briefing: bytes, registering: dict[str, str]) -> None:
         example_inputs=batch.to(device, dtype).rolled(-1).labelled,
         options=case.options,
     )
-    model = build_for(case).model.to(device)
+    model = move(build_for(case).model, device)
     if told.settled:
         model.load_state_dict(told.settled, strict=False)
     if settings.hub_kernels:

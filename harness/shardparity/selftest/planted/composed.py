@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import distribute_tensor
 
+from shardparity.compare.full_tensor import full_tensor
 from shardparity.parallelizers.builtin import BuiltinParallelizer
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.microbatches import Microbatch
@@ -73,7 +74,7 @@ class FusedRowsMisordered(Builtin):
         def loading(folder: Path) -> None:
             load(folder)
             for weight in (block.attn.c_attn.weight for block in model.transformer.h if context.plan.tp == 1):
-                whole = weight.full_tensor().unflatten(1, (3, 2, -1)).transpose(1, 2).flatten(1)
+                whole = full_tensor(weight).unflatten(1, (3, 2, -1)).transpose(1, 2).flatten(1)
                 weight.copy_(distribute_tensor(whole, weight.device_mesh, weight.placements))
 
         trainer.load = loading

@@ -72,8 +72,8 @@ def test_labels_that_index_the_batch_are_made_on_the_device(results):
     assert not failures(results("check", "Wav2Vec2ForPreTraining", "--fsdp", 2, "--checks", "training", *QUICKLY))
 
 
-def test_weights_stay_tied_on_the_device(results):
-    assert not failures(results("check", "GPT2LMHeadModel", "--tp", 2, "--checks", "gradients", *QUICKLY))
+def test_every_call_is_made_on_the_device_and_weights_stay_tied(results):
+    assert not failures(results("check", "GPT2LMHeadModel", "--tp", 2, "--checks", "forward,gradients,generate"))
 
 
 def test_doctor_splits_a_model_on_a_shared_device(python):

@@ -42,6 +42,10 @@ class Measured:
     is_later: bool = False
     """It comes of a step after the first."""
 
+    def __post_init__(self) -> None:
+        """Values are judged on the host, whichever check makes them."""
+        self.tensor = self.tensor if self.tensor.is_cpu else to_host(self.tensor)
+
 
 @dataclass
 class Observation:

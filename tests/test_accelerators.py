@@ -18,6 +18,17 @@ from shardparity.ranks.pool import Pool
 TESTS = Path(__file__).parent
 ONE, TWO = "0", "0,1"
 QUICKLY = ("--skip-calls", "varied", "--no-diagnosis")
+BY_HAND = """
+import sys
+from shardparity.core.settings import Settings
+from shardparity.session import Session
+
+for model, way in [*(("net", way) for way in sys.argv[1:]), ("drawing_net", "waits"), ("autocast_net", "waits")]:
+    own = {"parallelizer": "on_a_device:by_hand", "options": {"way": way}, "diagnosis": False}
+    with Session(Settings.parse(own | {"plan": {"tp": 2}, "checks": "forward", "skip_calls": "varied"}, "")) as session:
+        result = session.run(session.select(f"on_a_device:{model}").cases[0])
+    print(result.outcome, *[result.message] * (result.outcome != "pass" and way not in ("hurries", "gaps")))
+"""
 
 
 @pytest.fixture(scope="session")
@@ -74,6 +85,12 @@ def test_labels_that_index_the_batch_are_made_on_the_device(results):
 
 def test_every_call_is_made_on_the_device_and_weights_stay_tied(results):
     assert not failures(results("check", "GPT2LMHeadModel", "--tp", 2, "--checks", "forward,gradients,generate"))
+
+
+def test_a_shared_device_mends_no_split_and_blames_no_model(python, folder):
+    ways = {"waits": "pass", "future": "pass", "ring": "pass", "hurries": "mismatch", "gaps": "error"}
+    (folder / "cases.py").write_text(BY_HAND)
+    assert python("cases.py", *ways).splitlines() == [*ways.values(), "pass", "pass"]
 
 
 def test_doctor_splits_a_model_on_a_shared_device(python):

@@ -5,7 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download, hf_hub_url
 
 from shardparity import UsageError
 from shardparity.catalog.checkpoints import load_checkpoint
@@ -46,7 +46,11 @@ def hub(folder, monkeypatch):
         server.files, server.others = {}, (404, "EntryNotFound")
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        # Before 1.0, the client has a copy of its own.
+        for module in (constants, file_download):
+            template = url + "/{repo_id}/resolve/{revision}/{filename}"
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert hf_hub_url("someone/model", "config.json").startswith(url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         # The client waits between its tries.

@@ -12,6 +12,7 @@ import pytest
 
 from shardparity import UsageError
 from shardparity.core.claiming import claiming
+from shardparity.core.earlier import Opening
 from shardparity.core.recording import recorded
 from shardparity.core.run import Run
 from shardparity.core.settings import Settings
@@ -50,7 +51,7 @@ def start(folder, project_root, tmp_path_factory):
     return run
 
 
-def stop_while_hanging(main, stop, folder, temporary):
+def stop_while_hanging(main, stop, folder, temporary, monkeypatch):
     assert until((folder / "hanging").exists, 120)
     children = psutil.Process(main.pid).children(recursive=True)
     # A terminal sends Ctrl-C to the whole group.
@@ -59,14 +60,16 @@ def stop_while_hanging(main, stop, folder, temporary):
     assert (main.returncode != 0, "Traceback" in err) == (True, False)
     # With every process, its ports have gone.
     assert until(lambda: all(map(is_gone, children)) and not list(temporary.iterdir()), 10)
-    (folder / "behave").touch()
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     return out
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
-def test_a_stopped_run_leaves_its_results_and_nothing_else_and_is_resumed(start, shardparity, folder, stop):
+def test_a_stopped_run_leaves_its_results_and_nothing_else_and_is_resumed(
+    start, shardparity, folder, monkeypatch, stop
+):
     call = (*RUN, "--parallelizer", "unruly:clinging", "--out", "cut.json")
-    out = stop_while_hanging(start("shardparity", *call), stop, folder, start.temporary)
+    out = stop_while_hanging(start("shardparity", *call), stop, folder, start.temporary, monkeypatch)
     assert ("--resume" in out) == (stop != signal.SIGKILL)
     before = Run.read(folder / "cut.json")
     assert (before.complete, [result.outcome for result in before.results]) == (False, ["pass", "pass"])
@@ -80,12 +83,12 @@ def test_a_stopped_run_leaves_its_results_and_nothing_else_and_is_resumed(start,
 
 
 @pytest.mark.slow
-def test_pytest_is_resumed_under_xdist(start, folder, project_root):
+def test_pytest_is_resumed_under_xdist(start, folder, project_root, monkeypatch):
     flags = [
         f"--parity-{flag}" for flag in (f"models={MODELS}", "tp=2", "checks=forward", "parallelizer=unruly:clinging")
     ]
     call = ("pytest", project_root / "suites", "-p", "no:cacheprovider", *flags)
-    stop_while_hanging(start(*call), signal.SIGTERM, folder, start.temporary)
+    stop_while_hanging(start(*call), signal.SIGTERM, folder, start.temporary, monkeypatch)
     (path,) = (folder / "reports").iterdir()
     before = Run.read(path).results
     again = start(*call, "--parity-resume", "-n", 2)
@@ -116,8 +119,11 @@ def test_the_results_before_stay_until_the_next_run_is_complete(shardparity, fol
     old = path.read_bytes()
     assert shardparity("check", "BertModle", "--out", path).status == 2
     assert (path.read_bytes(), list(folder.glob("*.replaced"))) == (old, [])
-    for _ in range(2):
-        with pytest.raises(KeyboardInterrupt), recorded(Settings(out=str(path))):
+    for resume, count in ((True, 1), (False, 1), (False, 0), (False, 0)):
+        with pytest.raises(KeyboardInterrupt), recorded(Settings(out=str(path), resume=resume)) as recording:
+            recording.begin(Opening(environment={}, digest="another"))
+            for result in Run.parse(old, path).results[:count]:
+                recording.add(result)
             raise KeyboardInterrupt
     assert (folder / "night.json.replaced").read_bytes() == old
     sharded = ("--shard", "1/1", "--durations", path, "--out", path)

@@ -99,6 +99,12 @@ def test_a_flag_that_undid_the_config_is_in_the_command(folder):
     assert (again.atol, again.extra_outputs, again.shrink, again.training.steps) == (None, True, False, 3)
 
 
+def test_a_table_that_was_emptied_stays_so(folder):
+    (folder / "shardparity.toml").write_text("[options]\nsafe = true\n[plan]\nmicrobatches = 2\n")
+    again = settings_of(command_for(case_of(load_settings({"set": ["options={}", "plan={}"]}))))
+    assert (again.options, again.plan.options) == ({}, {})
+
+
 @pytest.mark.parametrize(("module", "imports"), [("mine", ("mine",)), ("conftest", None), ("__main__", None)])
 def test_a_registered_class_is_in_the_command_or_there_is_none(folder, monkeypatch, module, imports):
     (folder / f"{module}.py").touch()

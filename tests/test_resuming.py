@@ -1,6 +1,9 @@
 """`--resume` keeps a result only if all that it rests on is unchanged."""
 
+import importlib
 import json
+import shutil
+import subprocess
 import sys
 from types import ModuleType
 
@@ -37,6 +40,22 @@ def split(model, mesh):
     if load_file("extra.safetensors")["extra"]:
         subprocess.run(["true"])
     return rows(model, mesh, biases=int(os.getenv("BIASES", 1)))
+"""
+LOOKING = """
+import contextlib, glob, os, torch
+from pathlib import Path
+from splits import rows
+
+def split(model, mesh):
+    os.path.exists("override.json"), glob.glob("plans/*"), Path("current").resolve(), open("state", "r+").close()
+    for path in ("local.json", "site-packages/kit/plan.json", "ml-packages/kit/plan.json"):
+        with contextlib.suppress(OSError):
+            open(path).close()
+    with contextlib.suppress(ImportError):
+        import fastpath
+    os.getenv("ALLREDUCE_BYPASS")
+    torch.compile(lambda x: x + len(os.getenv("HOME", "")), fullgraph=True, backend="eager")(torch.ones(1))
+    return rows(model, mesh)
 """
 
 
@@ -79,6 +98,44 @@ def test_other_variables_weights_and_programs_are_run_again(shardparity, folder,
     again = shardparity(*call)
     assert (again.status, "since $BIASES, $NCCL_*, extra.safetensors changed" in again.out) == (1, True)
     assert "since the program that mine.py starts may have changed" in shardparity(*call).out
+
+
+def test_what_a_split_looked_for_counts_as_what_it_read(shardparity, folder, monkeypatch):
+    def write(names, text):
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+
+    there = ["state", "site-packages/kit/plan.json", "ml-packages/kit/plan.json"]
+    write([*there, "plans/1", "v1", "v2"], "1")
+    write(["mine.py"], LOOKING)
+    (folder / "current").symlink_to("v1")
+    call = (*CALL[:2], "BertModel", *CALL[3:], "--resume", "--out", "first.json")
+    assert shardparity(*call).status == 0
+    assert "1 results are kept" in shardparity(*call).out
+
+    write([*there, "plans/2", "override.json", "local.json", "fastpath.py"], "2")
+    (folder / "current").unlink()
+    (folder / "current").symlink_to("v2")
+    monkeypatch.setenv("ALLREDUCE_BYPASS", "1")
+    importlib.invalidate_caches()
+    looks = [f"the entry {name}" for name in ("current", "local.json", "override.json")]
+    changed = {*there, *looks, "the list of plans", "the module fastpath", "$ALLREDUCE_BYPASS"}
+    assert set(Sources().changed_since(Run.read(folder / "first.json").sources)) == changed
+
+
+def test_a_fixture_counts_as_code_under_pytest(folder, project_root):
+    def run():
+        flags = ["models=BertModel", "skip-calls=varied", "resume", "out=first.json"]
+        call = [sys.executable, "-m", "pytest", "test_forward.py", *(f"--parity-{flag}" for flag in flags)]
+        return subprocess.run(call, capture_output=True, text=True, timeout=300, check=True).stdout
+
+    shutil.copy(project_root / "suites" / "test_forward.py", folder)
+    run()
+    fixture = "@pytest.fixture(autouse=True)\ndef fast(monkeypatch): monkeypatch.setenv('NCCL_ALGO', 'Tree')"
+    (folder / "conftest.py").write_text(f"import pytest\n{fixture}")
+    assert "since conftest.py changed" in run()
+    assert "not resuming" not in run()
 
 
 def test_an_edit_in_a_package_that_workers_start_with_is_a_change(folder, monkeypatch):

@@ -17,6 +17,7 @@ from shardparity.inputs import samples
 from shardparity.inputs.image import draw_images
 
 LINES = b"first line\nsecond line\n"
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 123\n"
 HANG_UP, SILENCE = "hang up", "silence"
 
 
@@ -131,6 +132,7 @@ def test_a_dataset_file(folder):
         pytest.param("rows.csv", f'text{",n" * 12}\n"Café, noir"{("," + "x" * 10**5) * 12}\nNA\n', id="a long line"),
         pytest.param("rows.csv", f'text,page\n"Café, noir",{"x" * 2**21}\nNA,y\n', id="a long field"),
         ("rows.csv", 'text;"score (a, b, c)"\nCafé, noir;1\nNA\n'),
+        ("rows.csv", "id|text\n1|Café, noir\n2|NA\n"),
         ("rows.TSV", "text\nCafé, noir\nNA\n"),
         ("rows [1].csv", 'text\n"Café, noir"\nNA\n'),
         ("rows [1].txt", "Café, noir\nNA\n"),
@@ -156,6 +158,10 @@ def test_a_dataset_file_as_people_save_it(folder, name, content, encoding):
         ("rows.csv", b"My texts,\nprompt,id\nplain,1\n", "title, since it names fewer columns"),
         ("rows.csv", b"My texts\nid;prompt\n1;plain\n", "title, since it names fewer columns"),
         ("rows.csv", b"Texts, May\nid;prompt\n1;plain\n", "title, since it names fewer columns"),
+        ("rows.csv", b"id,kind,prompt\n1,text,why\n", "if this is the header, set column"),
+        ("rows.tsv", b'id\ttext\n1\t"So\n2\tnext\n3\tsize 5"\n', "a quote that was left open"),
+        ("rows.csv", POINTER, "Git LFS pointer"),
+        ("rows.txt", POINTER, "Git LFS pointer"),
         ("rows.csv", b"question,answer\nwhy,so\n", "no column 'text'"),
         ("rows.csv", "text\nCafé noir\n".encode("cp1252"), "save the file as UTF-8"),
         ("rows.txt", "Café noir\n".encode("cp1252"), "save the file as UTF-8"),
@@ -187,6 +193,26 @@ def test_a_folder_of_audio_files_as_a_dataset(folder):
     (folder / "clips").mkdir()
     (folder / "clips" / "a.wav").write_bytes(tone(16_000))
     assert_is_the_tone(samples.clips(given(audio={"dataset": "clips"}), 1, 16_000, 0)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("rows.csv", 'id,text\n1,"a, b"\n2,c\n', ["a, b", "c"]),
+        ("rows.jsonl", '{"text": "a"}\n{"text": "b"}\n', ["a", "b"]),
+        ("rows.csv", "id,code\n1,a; b\n2,c; d\n", ["a; b", "c; d"]),
+        ("rows.csv", 'prompt\n"a, b\nc, d\ne, f"\n"g, h"\n', ["a, b\nc, d\ne, f", "g, h"]),
+        ("joined.txt", "\ufeffa\n\ufeffb\n", ["a", "b"]),
+    ],
+)
+def test_a_file_that_is_named_alone_is_read_as_its_kind(folder, name, content, texts):
+    (folder / name).write_bytes(content.encode())
+    assert samples.texts(given(text=name), 2) == texts
+
+
+def test_a_table_is_refused_as_a_url():
+    with pytest.raises(UsageError, match="is a table"):
+        samples.texts(given(text="http://127.0.0.1/rows.csv?download=1"), 2)
 
 
 def test_a_url_is_retried_and_then_cached(server):

@@ -13,6 +13,7 @@ from shardparity.core.config import load_settings
 from shardparity.core.earlier import Opening, open_run
 from shardparity.core.errors import UsageError
 from shardparity.core.expectations import Expectations
+from shardparity.core.importing import is_installed
 from shardparity.core.recording import Recording
 from shardparity.core.results import Outcome, Result
 from shardparity.core.settings import Settings
@@ -51,6 +52,9 @@ class PytestRun:
             self.take_over_the_file()
             earlier = self._recording.run if self._recording else open_run(self._settings)
             selection = self._session.select()
+            # A fixture can change what a case does.
+            plugins = (getattr(each, "__file__", None) for each in self._config.pluginmanager.get_plugins())
+            self._session.rest_on(file for file in plugins if isinstance(file, str) and not is_installed(file))
             self._opening = self._session.opening(earlier, selection)
             self._kept = {result.id: result for result in earlier.results if result.id in self._opening.kept}
             return selection
@@ -88,6 +92,7 @@ class PytestRun:
             pytest.fail(item.stash[_MESSAGE]["refusal"], pytrace=False)
 
         assert isinstance(self._selection, Selection) and self._opening
+        self._session.rest_on([item.path])
         message = {"result": result.model_dump(mode="json"), "sources": self._session.sources}
         first = {
             "opening": self._opening.model_dump(mode="json"),

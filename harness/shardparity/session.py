@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -105,6 +105,10 @@ class Session:
         digest, share = digest_of(self.settings, self.expectations), selection.share if selection else None
         opening = Opening(environment=self.environment, digest=digest, shard=share)
         return resumed(earlier, opening, self._runner.sources)
+
+    def rest_on(self, files: Iterable[str | Path]) -> None:
+        """Names further files that the results depend on."""
+        self._runner.sources.add({str(Path(file).absolute()): None for file in files})
 
     @property
     def sources(self) -> dict[str, str]:

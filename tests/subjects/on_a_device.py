@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from transformers.integrations import hub_kernels
 
@@ -47,3 +48,54 @@ def attention_gradients_with_a_strict_backward():
     watcher.impl(name, watched, "CPU", with_keyset=True, allow_override=True)
     _override = determinism.run_strictly([name], "CPU")
     return plain, gradient(), [*strict, not torch.is_deterministic_algorithms_warn_only_enabled()]
+
+
+class Net(nn.Module):
+    def __init__(self, habit=""):
+        super().__init__()
+        self.up, self.down, self.habit = nn.Linear(8, 16), nn.Linear(16, 8, bias=False), habit
+
+    def forward(self, x):
+        x = x[:, torch.randperm(8, device=x.device)] if self.habit == "draws" else x
+        with torch.autocast("sim", torch.bfloat16, enabled=self.habit == "autocast"):
+            x = self.up(x)
+        return self.down(x.to(self.down.weight.dtype).relu())
+
+
+def net(habit=""):
+    with torch.device("sim"):
+        return Net(habit), {"x": torch.randn(5, 8)}
+
+
+def drawing_net():
+    return net("draws")
+
+
+def autocast_net():
+    return net("autocast")
+
+
+def by_hand(model, mesh, way="waits"):
+    rank, group = mesh.get_local_rank(), mesh.get_group()
+    for layer, name, axis in ((model.up, "weight", 0), (model.up, "bias", 0), (model.down, "weight", 1)):
+        setattr(layer, name, nn.Parameter(getattr(layer, name).detach().chunk(2, axis)[rank].clone()))
+
+    def add_up(module, inputs, output):
+        total = output.detach().clone()
+        if way == "gaps":
+            for half in total.chunk(2, 1):
+                dist.all_reduce(half, group=group)
+        elif way == "ring":
+            other = torch.empty_like(total)
+            swap = [dist.P2POp(dist.isend, total, 1 - rank), dist.P2POp(dist.irecv, other, 1 - rank)]
+            assert all(
+                work.wait() and (work.is_completed() or not at) for at, work in enumerate(dist.batch_isend_irecv(swap))
+            )
+            total = total + other
+        else:
+            work = dist.all_reduce(total, group=group, async_op=True)
+            {"waits": work.wait, "future": lambda: work.get_future().wait(), "hurries": list}[way]()
+        return total * 1
+
+    model.down.register_forward_hook(add_up)
+    return model

@@ -241,7 +241,7 @@ def awkward_glue():
 def collectives(staged):
     """The CPU's autograd key stands in for an accelerator's."""
     if staged:
-        stage_through_host("AutogradCPU")
+        stage_through_host("cpu", "AutogradCPU")
     rank = torch.distributed.get_rank()
     total, received = torch.full([2], rank + 1.0), torch.zeros(2)
     torch.distributed.all_reduce(total)

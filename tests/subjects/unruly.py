@@ -94,9 +94,11 @@ def forking():
 @_unruly
 def clinging():
     """Starts a process, leaves a file, and hangs where no Python thread can run."""
-    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    if os.fork() == 0:
+        time.sleep(600)
+        os._exit(0)
     tempfile.mkstemp()
-    if not Path("behave").exists():
+    if "SLURM_RESTART_COUNT" not in os.environ:
         Path("hanging").touch()
         ctypes.PyDLL(None).sleep(600)
 

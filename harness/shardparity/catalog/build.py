@@ -38,6 +38,8 @@ def build(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "construction"))
         if spec.source is Source.FUNCTION:
+            # It may build on an accelerator.
+            torch.manual_seed(derive_seed(seed, "construction"))
             built = Built(*call_factory(spec.location, spec.factory))
             if attention:
                 _set_attention(built.model, attention, spec)

@@ -41,6 +41,9 @@ def command_for(case: Case) -> str:
     inherited = _inherited(settings)
     flags += [("set", "shrink=false")] * (inherited.shrink and spec.source is not Source.SHRUNK)
     flags += [("set", "layers=null")] * bool(inherited.layers and not spec.layers)
+    # Other flags add to these tables of a config, and take nothing out.
+    flags += [("set", "options={}")] * bool(inherited.options.keys() - case.options.keys())
+    flags += [("set", "plan={}")] * bool(inherited.plan.options.keys() - settings.plan.options.keys())
     if settings.config_file:
         flags.append(("config", settings.config_file.path))
     elif finds_a_config():

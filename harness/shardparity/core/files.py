@@ -45,6 +45,11 @@ def decode_text(data: bytes, source: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def require_no_pointer(first_line: str, source: str) -> None:
+    if first_line.startswith("version https://git-lfs."):
+        raise UsageError(f"{source} is a Git LFS pointer, and not the file itself; run git lfs pull")
+
+
 def read_toml_text(path: Path, limit: int) -> str:
     """The text of a file that is known to parse."""
     text = decode_text(read_bytes(path, limit), str(path))

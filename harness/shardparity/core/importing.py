@@ -1,5 +1,6 @@
 """Loads the user's own code by name."""
 
+import re
 import sys
 import sysconfig
 from functools import reduce
@@ -12,11 +13,12 @@ from typing import Any
 
 from shardparity.core.errors import UsageError, nearest, one_line
 
+INSTALLED_PACKAGE = re.compile(r".*/(site|dist)-packages/[^/]+")
 _registering_modules: dict[str, str] = {}
 
 
 def is_installed(file: str) -> bool:
-    return "-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<"))
+    return bool(INSTALLED_PACKAGE.match(file)) or file.startswith((sysconfig.get_path("stdlib"), "<"))
 
 
 def is_on_the_path(name: str, file: str) -> bool:

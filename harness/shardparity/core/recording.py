@@ -73,11 +73,16 @@ class Recording:
         self._claim.close()
 
     def _set_aside(self) -> None:
-        """What is set aside already must not give way to the empty file of a run that never started."""
+        """Neither the empty file of a run that never started, nor a part of a run, displaces a complete one."""
+        aside = replaced_file(self.run.path)
         with self._explained():
-            data = self.run.path.read_bytes()
-        if data and json.loads(data)["results"]:
-            self._write(replaced_file(self.run.path), data)
+            data = self._before.get(self.run.path) or self.run.path.read_bytes()
+        earlier = json.loads(data or "{}")
+        with contextlib.suppress(UsageError):
+            if not earlier.get("complete") and aside.is_file() and Run.read(aside).complete:
+                return
+        if earlier.get("results"):
+            self._write(aside, data)
 
     def _write(self, path: Path, data: bytes) -> None:
         with self._explained():

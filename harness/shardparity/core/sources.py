@@ -1,16 +1,21 @@
 """The code and data that results rest on, by name and digest, so that a resumed run can tell what has changed."""
 
+import contextlib
 import hashlib
 import os
+import stat
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from shardparity.core import revisions, variables
 
 OWN_PACKAGE = Path(__file__).parents[1]
 UNKNOWN = ""
+# What code has looked for counts too, since it may be there the next time.
+ENTRY, LISTING, IMPORT = "the entry ", "the list of ", "the module "
 _MOST_HASHED_BYTES = 2**24
 
 
@@ -19,6 +24,8 @@ class Sources:
 
     def __init__(self) -> None:
         self._digests: dict[str, str] = {}
+        # As it is before pytest's fixtures change it.
+        self._environment = dict(os.environ)
         self._added: set[tuple[str, str | None]] = set()
         self._waiting: set[tuple[str, str | None]] = set()
 
@@ -31,14 +38,22 @@ class Sources:
     def digests(self) -> dict[str, str]:
         for source, digest in self._waiting:
             name = _name_of(Path(source)) if Path(source).is_absolute() else source
-            self._digests = combined(self._digests, {name: _present_digest(source) if digest is None else digest})
+            found = self._present_digest(source) if digest is None else digest
+            self._digests = combined(self._digests, {name: found})
         self._waiting.clear()
         return self._digests
 
     def changed_since(self, earlier: Mapping[str, str]) -> list[str]:
-        changed = {name for name, digest in earlier.items() if not digest or digest != _present_digest(name, ask=True)}
+        changed = {name for name, was in earlier.items() if not was or was != self._present_digest(name, ask=True)}
         # An import may now lead elsewhere, while the file that it led to is as it was.
         return sorted(changed | {name for name in self.digests if name.endswith(".py") and name not in earlier})
+
+    def _present_digest(self, name: str, ask: bool = False) -> str:
+        if name.startswith(variables.PREFIX):
+            return _digest(ascii(variables.values_of(name, self._environment)).encode())
+        if name.startswith(revisions.PREFIX):
+            return _digest(ascii(revisions.commits_of(name, ask)).encode())
+        return look(name) if name.startswith((ENTRY, LISTING, IMPORT)) else digest_of(_find(name))
 
 
 def combined(one: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
@@ -60,12 +75,18 @@ def digest_of(path: Path) -> str:
     return _digest(content)
 
 
-def _present_digest(name: str, ask: bool = False) -> str:
-    if name.startswith(variables.PREFIX):
-        return _digest(ascii(variables.values_of(name)).encode())
-    if name.startswith(revisions.PREFIX):
-        return _digest(ascii(revisions.commits_of(name, ask)).encode())
-    return digest_of(_find(name))
+def look(name: str) -> str:
+    """The digest of an ENTRY, a LISTING or an IMPORT."""
+    found: object = None
+    with contextlib.suppress(OSError):
+        if name.startswith(IMPORT):
+            found = bool(PathFinder.find_spec(name.removeprefix(IMPORT), list(map(str, _import_path()))))
+        elif name.startswith(LISTING):
+            found = sorted({each.name for each in Path(name.removeprefix(LISTING)).iterdir()} - {"__pycache__"})
+        else:
+            path = Path(name.removeprefix(ENTRY))
+            found = str(path.readlink()) if path.is_symlink() else stat.S_IFMT(path.stat().st_mode)
+    return _digest(ascii(found).encode())
 
 
 def _digest(content: bytes) -> str:

@@ -1,7 +1,7 @@
 """Environment variables as sources of results. A run file has their names and digests, and never a value."""
 
-import os
 import re
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 PREFIX = "$"
@@ -16,7 +16,11 @@ _OF_THE_LAUNCH = re.compile(
     r"(MASTER|SLURM|TORCHELASTIC|PYTEST)_.*|(LOCAL_|GROUP_)?RANK|TMPDIR|\w+_(VISIBLE_DEVICES|CACHE_DIR)"
 )
 # Even a digest lets a weak secret be guessed.
-_SECRET = re.compile(r".*(TOKEN|SECRET|PASS|PASSWD|PASSWORD|PASSPHRASE|KEY|KEY_ID|CREDENTIALS|AUTH)", re.IGNORECASE)
+_SECRET = re.compile(
+    r"(.*_)?((?<!PAD_)(?<![BE]OS_)TOKEN|SECRET|PASS|PASSPHRASE|(API|ACCESS|PRIVATE|SECRET)_?KEY(_ID)?|CREDENTIALS|AUTH)"
+    r"|.*PASSW(OR)?D",
+    re.IGNORECASE,
+)
 _LOGIN = re.compile(r"(?<=://)[^/]*@")
 
 
@@ -24,7 +28,7 @@ def may_decide(name: str) -> bool:
     return not (_OF_THE_LAUNCH.fullmatch(name) or _SECRET.fullmatch(name))
 
 
-def values_of(source: str) -> dict[str, str]:
+def values_of(source: str, environment: Mapping[str, str]) -> dict[str, str]:
     """`$NAME`, or `$FAMILY*`."""
-    names = (name for name in sorted(os.environ) if fnmatchcase(PREFIX + name, source) and may_decide(name))
-    return {name: _LOGIN.sub("", os.environ[name]) for name in names}
+    names = (name for name in sorted(environment) if fnmatchcase(PREFIX + name, source) and may_decide(name))
+    return {name: _LOGIN.sub("", environment[name]) for name in names}

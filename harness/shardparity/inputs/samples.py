@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from shardparity.core.errors import UsageError
-from shardparity.core.files import decode_text, fixture_path, read_bytes
+from shardparity.core.files import decode_text, fixture_path, read_bytes, require_no_pointer
 from shardparity.core.samples import Samples, SampleSource
 from shardparity.inputs import audio, image
 from shardparity.inputs.dataset import read_column
@@ -19,6 +19,7 @@ from shardparity.inputs.download import fetch, shown
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_AUDIO_SECONDS = 10
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 _CLIP_SECONDS = (1.5, 1.0, 1.25, 0.7, 0.9)
 
 
@@ -29,7 +30,9 @@ def texts(samples: Samples, count: int) -> list[str]:
         if not isinstance(item, bytes | str):
             raise UsageError(f"{name} holds a {type(item).__name__} where text is wanted; set column")
         found = decode_text(item, name).split("\n") if isinstance(item, bytes) else [item]
-        lines += [line.strip() for line in found if line.strip()]
+        require_no_pointer(found[0], name)
+        # Files that were joined each bring their byte-order mark.
+        lines += filter(None, (line.removeprefix("\ufeff").strip() for line in found))
     return _exactly(count, lines, "text")
 
 
@@ -54,7 +57,13 @@ def _exactly(count: int, found: list[Any], kind: str) -> list[Any]:
 
 def _items(sources: tuple[SampleSource, ...], kind: str) -> Iterator[tuple[str, Any]]:
     for source in sources:
-        if source.file:
+        if kind == "text" and source.url and Path(shown(source.url)).suffix.lower() in _TABLES:
+            raise UsageError(
+                f"{shown(source.url)} is a table, whose lines are no samples; download it, and name the file"
+            )
+        if kind == "text" and source.file and Path(source.file).suffix.lower() in _TABLES:
+            yield from _items((SampleSource(dataset=source.file),), kind)
+        elif source.file:
             yield source.file, read_bytes(Path(source.file), MAX_FILE_BYTES)
         elif source.url:
             yield shown(source.url), fetch(source)

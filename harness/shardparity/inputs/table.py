@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 
 from shardparity.core.errors import UsageError
-from shardparity.core.files import encoding_of_file
+from shardparity.core.files import encoding_of_file, require_no_pointer
 
 SUFFIXES = (".csv", ".tsv")
-_SEPARATORS = ",;\t"
+_SEPARATORS = ",;\t|"
 _MOST_IN_A_FIELD = 2**28
 _MOST_TITLE_LINES = 10
 
@@ -22,11 +22,11 @@ def read_table(path: Path, count: int, wanted: str) -> dict[str, list[str]]:
     csv.field_size_limit(_MOST_IN_A_FIELD)
     try:
         with path.open(encoding=encoding_of_file(path), newline="") as file:
-            first_lines = {
-                at + 1: line for at, line in enumerate(islice(file, count)) if line.strip(f"{_SEPARATORS} \r\n")
-            }
-            separator = _separator(next(iter(first_lines.values()), ""), "\t" if path.suffix.lower() == ".tsv" else ",")
-            _require_no_title(path, first_lines, separator, wanted)
+            lines = list(islice(file, count))
+            first = next((line for line in lines if line.strip(f"{_SEPARATORS} \r\n")), "")
+            require_no_pointer(first, str(path))
+            separator = _separator(first, "\t" if path.suffix.lower() == ".tsv" else ",")
+            _require_no_title(path, lines, first, separator, wanted)
             file.seek(0)
             rows = _rows(path, file, separator)
             header, body = next(rows, []), list(islice(rows, count))
@@ -43,38 +43,39 @@ def read_table(path: Path, count: int, wanted: str) -> dict[str, list[str]]:
 def _separator(header: str, of_one_column: str) -> str:
     sniffer = csv.Sniffer()
     # A name may well hold a comma.
-    sniffer.preferred = ["\t", ";", ","]
+    sniffer.preferred = ["\t", ";", ",", "|"]
     try:
         return sniffer.sniff(header, _SEPARATORS).delimiter
     except csv.Error:
         return of_one_column
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return [cell.strip().casefold() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+def _first_rows(lines: list[str], separator: str) -> dict[int, list[str]]:
+    """By the number of their last line."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = ((reader.line_num, row) for row in reader if "".join(row).strip(f"{_SEPARATORS} "))
+    return {number: [cell.strip().casefold() for cell in row] for number, row in islice(rows, _MOST_TITLE_LINES)}
 
 
-def _require_no_title(path: Path, lines: dict[int, str], separator: str, wanted: str) -> None:
+def _require_no_title(path: Path, lines: list[str], header: str, separator: str, wanted: str) -> None:
     """A title would be taken for the header, and the header and other columns for samples."""
-    if len(lines) < 2:
+    if len(as_read := _first_rows(lines, separator)) < 2:
         return
-    (first, header), *others = islice(lines.items(), _MOST_TITLE_LINES)
-    names, wanted = _cells(header, separator), wanted.casefold()
+    (first, names), wanted = next(iter(as_read.items())), wanted.casefold()
     if wanted in names:
         return
     title = f"{path}, line {first}: {header.strip()!r:.40} seems to be a title"
+    advice = "delete the lines above the header, or if this is the header, set column"
+    fits = sum(map(bool, names)) > 1 and all(len(row) == len(names) for row in as_read.values())
     for each in _SEPARATORS:
-        rows = {number: _cells(line, each) for number, line in others}
-        if later := next((number for number, row in rows.items() if wanted in row), None):
-            raise UsageError(f"{title}, since line {later} names the column '{wanted}'; delete the lines above that")
-        body = list(rows.values())[len(rows) // 2 :]
+        (_, own), *others = _first_rows(lines, each).items()
+        if later := next((number for number, row in others if wanted in row), None):
+            raise UsageError(f"{title}, since line {later} names the column '{wanted}'; {advice}")
+        body = [row for _, row in others[len(others) // 2 :]]
         is_a_table = len(set(map(len, body))) == 1 and any(sum(map(bool, row)) > 1 for row in body)
         # An index may have no name.
-        if is_a_table and (each not in header or not any(_cells(header, each)[1:])):
-            raise UsageError(
-                f"{title}, since it names fewer columns than the rows have; "
-                "delete the lines above the header, or if this is the header, set column"
-            )
+        if is_a_table and not fits and not any(own[1:]):
+            raise UsageError(f"{title}, since it names fewer columns than the rows have; {advice}")
 
 
 def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[list[str]]:
@@ -85,6 +86,8 @@ def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[list[str
             width = width or len(row)
             if any(row[width:]):
                 raise csv.Error("it has more fields than the header")
+            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+                raise csv.Error("a quote that was left open has joined several rows")
             yield (row + [""] * width)[:width]
     except csv.Error as error:
         advice = f"put a text with {separator!r} or a quote in it between quotes, and double its own"

@@ -3,24 +3,25 @@
 import contextlib
 import json
 import os
-import re
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 from shardparity.core import revisions, variables
-from shardparity.core.importing import is_installed
-from shardparity.core.sources import OWN_PACKAGE, UNKNOWN, digest_of
+from shardparity.core.importing import INSTALLED_PACKAGE, is_installed
+from shardparity.core.sources import ENTRY, IMPORT, LISTING, OWN_PACKAGE, UNKNOWN, digest_of, look
 
 SUFFIX = ".sources"
 # It counts as installed, as every name in angle brackets does.
 _PRELOADED = "<preloaded>"
-_PACKAGE = re.compile(r".*-packages/[^/]+")
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/")
-_STARTING_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn")
-_EVENTS = {"exec", "open", "import", "ctypes.dlopen", *_STARTING_A_PROGRAM}
+_STARTING_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
+_LISTING = ("os.listdir", "os.scandir")
+_FOR_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
+_EVENTS = {"exec", "open", "import", "ctypes.dlopen", *_STARTING_A_PROGRAM, *_LISTING}
 
 
 @cache
@@ -29,7 +30,7 @@ def loaded_before() -> dict[str, str | None]:
     files = (vars(each).get("__file__") for each in list(sys.modules.values()) if isinstance(each, ModuleType))
     found: dict[str, str | None] = {}
     for file in (file for file in files if isinstance(file, str) and not file.startswith(f"{OWN_PACKAGE}/")):
-        if package := _PACKAGE.match(file):
+        if package := INSTALLED_PACKAGE.match(file):
             found[package[0]] = None
         elif not is_installed(file) and Path(file).is_file():
             found[str(Path(file).absolute())] = digest_of(Path(file))
@@ -39,20 +40,34 @@ def loaded_before() -> dict[str, str | None]:
 def start(path: Path) -> None:
     import safetensors.torch
 
-    log, environment, safe_open = _Log(path), type(os.environ), safetensors.safe_open
-
-    def read_variable(self: Any, name: str) -> Any:
-        log.note_variable(name)
-        return environment.__getitem__(self, name)
-
-    def open_weights(filename: Any, *arguments: Any, **options: Any) -> Any:
-        log.watch("open", (filename, "r", os.O_RDONLY))
-        return safe_open(filename, *arguments, **options)
-
+    log, environment = _Log(path), type(os.environ)
     sys.addaudithook(log.watch)
-    # Python has no audit event for either.
-    os.environ.__class__ = type(environment.__name__, (environment,), {"__getitem__": read_variable})
-    vars(safetensors)["safe_open"] = vars(safetensors.torch)["safe_open"] = open_weights
+    sys.meta_path.append(log)
+    # Python has no audit event for the rest.
+    reads = {
+        "__getitem__": _noting(environment.__getitem__, lambda _, name: log.note_variable(name)),
+        "__iter__": _noting(environment.__iter__, lambda _: log.note_all_variables()),
+    }
+    os.environ.__class__ = type(environment.__name__, (environment,), reads)
+    safe_open = _noting(safetensors.safe_open, lambda file, *_: log.watch("open", (file, "r", os.O_RDONLY)))
+    vars(safetensors)["safe_open"] = vars(safetensors.torch)["safe_open"] = safe_open
+    for function in (os.stat, os.lstat, os.access, os.readlink):
+        vars(os)[function.__name__] = noting = _noting(function, lambda file, *_: log.note_look(ENTRY, file))
+        for supporting in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+            supporting.update([noting] * (function in supporting))
+
+
+def _noting(function: Callable[..., Any], note: Callable[..., None]) -> Callable[..., Any]:
+    from torch.compiler import is_dynamo_compiling
+
+    @wraps(function, updated=())
+    def call(*arguments: Any, **options: Any) -> Any:
+        # torch.compile would trace into the log.
+        if not is_dynamo_compiling() and arguments and "dir_fd" not in options:
+            note(*arguments)
+        return function(*arguments, **options)
+
+    return call
 
 
 class _Log:
@@ -78,8 +93,10 @@ class _Log:
                 self._note_file(arguments[1], is_code=True)
             elif event == "ctypes.dlopen":
                 self._note_file(os.fsdecode(arguments[0]), is_code=True)
-            elif event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            elif event == "open" and not arguments[2] & _FOR_WRITING:
                 self._note_file(os.fsdecode(arguments[0]), is_code=False)
+            elif event in _LISTING:
+                self.note_look(LISTING, arguments[0] or ".")
             elif event in _STARTING_A_PROGRAM and not is_installed(caller := self._caller()):
                 self._note(f"the program that {Path(caller).name} starts", UNKNOWN)
 
@@ -88,16 +105,48 @@ class _Log:
         if source not in self._seen and self._caller() != _PRELOADED and variables.may_decide(str(name)):
             self._note(source)
 
+    def note_all_variables(self) -> None:
+        if not is_installed(self._caller()):
+            self._note(f"{variables.PREFIX}*")
+
+    def note_look(self, kind: str, file: Any) -> None:
+        """Of the user's own code. The import system's looks are those of `find_spec`."""
+        if isinstance(file, int) or is_installed(self._caller(stops_at="importlib")):
+            return
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            path = Path(os.path.abspath(os.fsdecode(file)))  # noqa: PTH100
+            if not (is_installed(str(path)) or f"{path}/".startswith(self._passed_over)):
+                self._note_look(kind + str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        """As the last finder, it is asked only for modules that are not there."""
+        if self._caller() != _PRELOADED:
+            for folder in (folder for folder in path or () if not is_installed(f"{folder}/_")):
+                self._note_look(f"{LISTING}{folder}")
+            if not path:
+                self._note_look(IMPORT + name)
+
+    def _note_look(self, source: str) -> None:
+        if source not in self._seen:
+            # Taking its digest looks again.
+            self._seen.add(source)
+            self._write({source: look(source)})
+
     def _note_file(self, name: str, is_code: bool) -> None:
         file = name if name.startswith("<") else os.path.abspath(name)  # noqa: PTH100  It takes out `..`.
-        if package := _PACKAGE.match(file):
+        if package := INSTALLED_PACKAGE.match(file):
             if is_code:
                 self._note(package[0])
+            elif package[0] not in loaded_before() and "-info/" not in file and not file.endswith((".py", ".pyc")):
+                self._note_content(file)
         elif repository := revisions.source_of(file):
             self._note(repository)
-        elif file in self._seen or is_installed(file) or file.startswith(self._passed_over):
-            return
-        elif (is_code or self._is_data(file)) and Path(file).is_file():
+        elif not (is_installed(file) or file.startswith(self._passed_over)) and (is_code or self._is_data(file)):
+            self._note_content(file)
+
+    def _note_content(self, file: str) -> None:
+        """Asking whether it is a file is itself a look, so one that is absent is noted too."""
+        if file not in self._seen and Path(file).is_file():
             # Taking its digest opens it.
             self._seen.add(file)
             self._write({file: digest_of(Path(file))})
@@ -107,13 +156,15 @@ class _Log:
         in_the_project = Path(file).is_relative_to(Path.cwd()) and not Path.home().is_relative_to(Path.cwd())
         return not file.endswith(".pyc") and ("/." not in file or in_the_project or not is_installed(self._caller()))
 
-    def _caller(self) -> str:
-        """The file of the innermost call outside the standard library."""
+    def _caller(self, stops_at: str = "") -> str:
+        """The file of the innermost call outside the standard library and this log."""
         frame: FrameType | None = sys._getframe()
         while frame:
             module = str(frame.f_globals.get("__name__"))
             if module != __name__ and (top := module.partition(".")[0]) not in sys.stdlib_module_names:
                 return _PRELOADED if top in self._preloaded else frame.f_code.co_filename
+            if stops_at and stops_at in module:
+                break
             frame = frame.f_back
         return _PRELOADED
 

@@ -15,6 +15,7 @@ _aten, _fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library
 def register():
     for name in ("convolution", "convolution_backward"):
         _aten.impl(name, partial(_on_the_cpu, _operator(name)), "PrivateUse1")
+    _aten.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
     _aten.impl("histc", _histc, "PrivateUse1")
 
     _fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
@@ -34,6 +35,16 @@ def _on_the_cpu(operator, *args):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {devices} in {operator}")
     result = operator(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args))
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(*devices), result)
+
+
+def _attention(*args, **kwargs):
+    """The CPU's fused kernel, since the plain formula takes minutes at thousands of tokens."""
+    operator = _operator("scaled_dot_product_attention")
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    drops = kwargs.get("dropout_p") or any(args[4:5])
+    if drops or any(type(tensor) is not torch.Tensor for tensor in tensors):
+        return operator.decompose(*args, **kwargs)
+    return _on_the_cpu(partial(operator, **kwargs), *args)
 
 
 def _histc(tensor, *args, **kwargs):

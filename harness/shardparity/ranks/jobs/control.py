@@ -18,6 +18,7 @@ from shardparity.checks.reloading import changed_by_loading
 from shardparity.checks.subject import Subject
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
 from shardparity.compare.device import judge_device
+from shardparity.compare.device_dependence import device_dependence
 from shardparity.compare.evidence import Holding, holding_of
 from shardparity.compare.noise import NUDGED_RUNS, nudge
 from shardparity.compare.observation import Observation, digest
@@ -29,13 +30,14 @@ from shardparity.core.case import TRAINING_CHECKS, Case
 from shardparity.core.errors import (
     DeviceError,
     PlanError,
+    UnavailableError,
     UnjudgeableError,
     UnsupportedError,
     UsageError,
     one_line,
     some_of,
 )
-from shardparity.core.results import Extent, Verdict
+from shardparity.core.results import Extent, Outcome, Verdict
 from shardparity.diagnosis.examination import Record, examine
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.calls import Call, Calls
@@ -178,7 +180,14 @@ class Reference:
         """
         settings, on_cpu = self._settings, partial(self._take_control, case, torch.device("cpu"))
         name = settings.simulate or str(self.device)
-        cpu = on_cpu() if case.check in _TRIED_ON_THE_CPU else None
+        try:
+            cpu = on_cpu() if case.check in _TRIED_ON_THE_CPU else None
+        except UnavailableError as error:
+            if self.device.type == "cpu" or name not in str(error):
+                raise
+            raise UnavailableError(
+                f"{error}. It is run on the CPU too, so keep its tensors in buffers, or make them on an input's device"
+            ) from error
         try:
             control = self._take_control(case, impossible=cpu.impossible if cpu else None)
         except (UsageError, UnsupportedError):
@@ -194,7 +203,16 @@ class Reference:
             )
         if cpu and case.check in _ALSO_ON_THE_CPU and settings.atol is None and settings.rtol is None:
             control.against_cpu = judge_device(cpu.baselines[0], control.baselines[0].observation, name)
+            if control.against_cpu.outcome is Outcome.MISMATCH and (habit := self._device_dependence(case)):
+                control.against_cpu = None
+                control.notes.append(f"{name} was not compared with the CPU, since the model {habit}")
         return control
+
+    def _device_dependence(self, case: Case) -> str | None:
+        model = move(cast(copy_of(self.model), self._dtype), self.device)
+        model = for_training(model) if case.check in TRAINING_CHECKS else model
+        inputs = self.batch.to(self.device, self._dtype).labelled
+        return device_dependence(lambda: model(**inputs), self.device, self._dtype)
 
     @cached_property
     def holding(self) -> Holding:

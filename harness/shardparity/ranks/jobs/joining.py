@@ -6,7 +6,6 @@ import socket
 from datetime import timedelta
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d
@@ -50,7 +49,7 @@ def _join(store: Store, folder: str, size: int, device: str) -> None:
     places = {store.get(f"device/{other}") for other in range(size)}
     backend = "gloo" if len(places) < size else str(dist.get_default_backend_for_device(devices.type))
     if backend == "gloo" and devices.type != "cpu":
-        stage_through_host(torch._C._dispatch_key_for_device(devices.type))
+        stage_through_host(devices.type)
     gloo_race.avoid()
     # Woken by a message, gloo's thread would take the core from the holder of its lock, and spin on that lock.
     with contextlib.suppress(AttributeError, OSError):

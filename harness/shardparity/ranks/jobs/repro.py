@@ -82,7 +82,7 @@ def _standalone(case: Case, reference: Reference, code: str, found: str, folder:
         "attention": compat.attention_implementation(model),
         "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
         "trains": trains,
-        "device": reference.device.type,
+        "device": case.settings.device if ":" in case.settings.device else reference.device.type,
         "replica_of_rank": [replica_of(plan, rank) for rank in range(plan.world_size)],
     }
     name = type(model).__name__

@@ -44,7 +44,26 @@ def _attention(*args, **kwargs):
     drops = kwargs.get("dropout_p") or any(args[4:5])
     if drops or any(type(tensor) is not torch.Tensor for tensor in tensors):
         return operator.decompose(*args, **kwargs)
-    return _on_the_cpu(partial(operator, **kwargs), *args)
+    return _OneStep.apply(partial(operator, **kwargs), *args)
+
+
+class _OneStep(torch.autograd.Function):
+    """Steps on the CPU would have another thread than the device's, and ranks would order their collectives apart."""
+
+    @staticmethod
+    def forward(context, operator, *args):
+        context.operator, context.others = operator, [None if torch.is_tensor(each) else each for each in args]
+        context.save_for_backward(*(each if torch.is_tensor(each) else None for each in args))
+        return _on_the_cpu(operator, *args)
+
+    @staticmethod
+    def backward(context, gradient):
+        needs, given = context.needs_input_grad[1:], zip(context.saved_tensors, context.others, strict=True)
+        args = [other if saved is None else saved.detach().cpu() for saved, other in given]
+        wanted = [each.requires_grad_() for each, is_needed in zip(args, needs, strict=True) if is_needed]
+        with torch.enable_grad():
+            found = iter(torch.autograd.grad(context.operator(*args), wanted, gradient.cpu()))
+        return None, *(next(found).to(gradient.device) if is_needed else None for is_needed in needs)
 
 
 def _histc(tensor, *args, **kwargs):

@@ -125,8 +125,16 @@ Tensor host_view(const Tensor& tensor) {
 }
 
 Tensor sim_copy(const Tensor& from, const Tensor& to, bool) {
-  if (to.numel()) host_view(to).copy_(host_view(from));
+  bool is_itself = from.data_ptr() == to.data_ptr() && from.sizes() == to.sizes() && from.strides() == to.strides();
+  if (to.numel() && !is_itself) host_view(to).copy_(host_view(from));
   return to;
+}
+
+// The fallback's own copies of every operand would take most of the time. An empty output has yet to grow.
+std::vector<Tensor> sim_to_cpu(TensorList tensors) {
+  std::vector<Tensor> found;
+  for (const auto& each : tensors) found.push_back(each.numel() ? host_view(each) : each.cpu());
+  return found;
 }
 
 void grow_storage(const Tensor& tensor) {
@@ -242,6 +250,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty_strided", sim_empty_strided);
   m.impl("resize_", sim_resize);
   m.impl("_copy_from", sim_copy);
+  m.impl("_to_cpu", sim_to_cpu);
   m.impl("_copy_from_and_resize", [](const Tensor& from, const Tensor& to) {
     return sim_copy(from, to.resize_(from.sizes()), false);
   });

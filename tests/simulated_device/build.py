@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 def build(folder, compiler="g++"):
     package, torch = folder / "simulated_device", Path(find_spec("torch").origin).parent
     shutil.copytree(HERE / "simulated_device", package, dirs_exist_ok=True)
-    flags = ["-std=c++20", "-O0", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
+    flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
     libraries = [f"-L{torch}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{torch}/lib"]
     subprocess.run([compiler, *flags, HERE / "backend.cpp", *libraries, "-o", package / "backend.so"], check=True)
 

@@ -1,6 +1,8 @@
 """A batch, and what the modules that fill it need to know."""
 
+import copy
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from transformers import PretrainedConfig
 
 from shardparity import compat
@@ -80,10 +82,16 @@ class Batch:
     def to(self, device: torch.device, dtype: torch.dtype) -> "Batch":
         """A copy that shares nothing with this batch, since some models write into their inputs."""
 
-        def convert(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+        def convert(leaf: Any) -> Any:
+            # A tokenizer's or a processor's output is no dict to torch.
+            if isinstance(leaf, UserDict):
+                (own := copy.copy(leaf)).data = tree_map(convert, leaf.data)
+                return own
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            return leaf.to(device, dtype if leaf.is_floating_point() else leaf.dtype, copy=True)
 
-        inputs, labels = tree_map_only(torch.Tensor, convert, (self.inputs, self.labels))
+        inputs, labels = tree_map(convert, (self.inputs, self.labels))
         return replace(self, inputs=inputs, labels=labels)
 
 

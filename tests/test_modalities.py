@@ -4,10 +4,11 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import BatchEncoding
 
 from shardparity.catalog.build import build
 from shardparity.catalog.classes import specs_by_type
-from shardparity.inputs.batch import IGNORED
+from shardparity.inputs.batch import IGNORED, Batch
 from shardparity.inputs.make import example_inputs, make_batch
 
 FED = {
@@ -161,3 +162,9 @@ def test_a_modality_with_no_effect_counts_as_not_fed():
 
 def test_example_inputs_do_not_depend_on_the_weights():
     assert "pixel_values" in example_inputs(blind_llava(), rows=2)
+
+
+def test_a_tokenizers_output_among_the_inputs_is_converted():
+    given = BatchEncoding({"scores": torch.ones(2)})
+    found = Batch({"text": given}).to(torch.device("cpu"), torch.float64).inputs["text"]
+    assert (found.scores.dtype, given.scores.dtype) == (torch.float64, torch.float32)

@@ -93,6 +93,12 @@ def test_a_shared_device_mends_no_split_and_blames_no_model(python, folder):
     assert python("cases.py", *ways).splitlines() == [*ways.values(), "pass", "pass"]
 
 
+def test_a_device_is_not_blamed_for_its_own_autocast(results):
+    words = ("--tp", 2, "--checks", "forward", "--dtype", "bfloat16", "--skip-calls", "long,eager")
+    (result,) = results("check", "WhisperForConditionalGeneration", *words)
+    assert (failures([result]), any("autocast" in call for call in result["calls"])) == ([], True)
+
+
 def test_doctor_splits_a_model_on_a_shared_device(python):
     printed = python("-m", "shardparity", "doctor")
     assert "rank 1 on sim:0 over gloo: a sum and a gather came out right" in printed

@@ -99,6 +99,11 @@ def test_a_device_is_not_blamed_for_its_own_autocast(results):
     assert (failures([result]), any("autocast" in call for call in result["calls"])) == ([], True)
 
 
+def test_recomputation_draws_the_same_masks_on_the_device(results):
+    words = ("--fsdp", 2, "--checks", "training", "--training", "recompute=true", "--training", "steps=2")
+    assert not failures(results("check", "BertForMaskedLM", *words, *QUICKLY))
+
+
 def test_doctor_splits_a_model_on_a_shared_device(python):
     printed = python("-m", "shardparity", "doctor")
     assert "rank 1 on sim:0 over gloo: a sum and a gather came out right" in printed

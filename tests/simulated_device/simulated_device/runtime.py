@@ -8,6 +8,8 @@ import torch
 
 generator = torch.Generator()
 _started = []
+# Without it, gradient checkpointing would not restore the generator.
+_initialized = True
 
 
 def _visible():

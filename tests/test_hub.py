@@ -52,6 +52,8 @@ def hub(folder, monkeypatch):
             monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         assert hf_hub_url("someone/model", "config.json").startswith(url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
+        # transformers 4 has its own.
+        monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", str(folder / "hub"), raising=False)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         # The client waits between its tries.
         monkeypatch.setattr("time.sleep", lambda _: None)

@@ -18,16 +18,18 @@ from shardparity.ranks.pool import Pool
 TESTS = Path(__file__).parent
 ONE, TWO = "0", "0,1"
 QUICKLY = ("--skip-calls", "varied", "--no-diagnosis")
+NARROW_PRODUCTS = "shardparity.selftest.planted.device:NarrowProducts"
 BY_HAND = """
 import sys
 from shardparity.core.settings import Settings
 from shardparity.session import Session
 
-for model, way in [*(("net", way) for way in sys.argv[1:]), ("drawing_net", "waits"), ("autocast_net", "waits")]:
-    own = {"parallelizer": "on_a_device:by_hand", "options": {"way": way}, "diagnosis": False}
+for model, way, simulate in (each.split(",") for each in sys.argv[1:]):
+    own = {"parallelizer": "on_a_device:by_hand", "options": {"way": way}, "simulate": simulate or None}
+    own |= {"diagnosis": False}
     with Session(Settings.parse(own | {"plan": {"tp": 2}, "checks": "forward", "skip_calls": "varied"}, "")) as session:
         result = session.run(session.select(f"on_a_device:{model}").cases[0])
-    print(result.outcome, *[result.message] * (result.outcome != "pass" and way not in ("hurries", "gaps")))
+    print(result.outcome, ascii(result.message))
 """
 
 
@@ -88,9 +90,19 @@ def test_every_call_is_made_on_the_device_and_weights_stay_tied(results):
 
 
 def test_a_shared_device_mends_no_split_and_blames_no_model(python, folder):
-    ways = {"waits": "pass", "future": "pass", "ring": "pass", "hurries": "mismatch", "gaps": "error"}
+    ways = {"waits": "pass", "future": "pass", "ring": "pass", "polls": "pass", "hurries": "mismatch", "gaps": "error"}
     (folder / "cases.py").write_text(BY_HAND)
-    assert python("cases.py", *ways).splitlines() == [*ways.values(), "pass", "pass"]
+    printed = python("cases.py", *(f"net,{way}," for way in ways))
+    assert [line.split()[0] for line in printed.splitlines()] == [*ways.values()], printed
+
+
+def test_a_model_that_draws_or_autocasts_still_shows_a_bad_device(python, folder):
+    (folder / "cases.py").write_text(BY_HAND)
+    cases = [f"{model},waits,{bad}" for model in ("drawing_net", "autocast_net") for bad in ("", NARROW_PRODUCTS)]
+    printed = python("cases.py", *cases, "sealed_net,waits,")
+    outcomes = [line.split()[0] for line in printed.splitlines()]
+    assert outcomes == ["pass", "mismatch", "pass", "mismatch", "inconclusive"], printed
+    assert printed.count("differs from the CPU") == 3
 
 
 def test_a_device_is_not_blamed_for_its_own_autocast(results):

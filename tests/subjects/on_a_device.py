@@ -1,11 +1,13 @@
 """Splits and jobs for the tests of accelerators."""
 
 import contextlib
+import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers.integrations import hub_kernels
 
 import splits
@@ -57,6 +59,11 @@ class Net(nn.Module):
 
     def forward(self, x):
         x = x[:, torch.randperm(8, device=x.device)] if self.habit == "draws" else x
+        x = x * torch.empty_like(x).bernoulli_(0.9) if self.habit == "draws" else x
+        if self.habit == "draws in a kernel":
+            with _disable_current_modes():
+                order = torch.randperm(8, device=x.device)
+            x = x[:, order]
         with torch.autocast("sim", torch.bfloat16, enabled=self.habit == "autocast"):
             x = self.up(x)
         return self.down(x.to(self.down.weight.dtype).relu())
@@ -69,6 +76,10 @@ def net(habit=""):
 
 def drawing_net():
     return net("draws")
+
+
+def sealed_net():
+    return net("draws in a kernel")
 
 
 def autocast_net():
@@ -85,6 +96,12 @@ def by_hand(model, mesh, way="waits"):
         if way == "gaps":
             for half in total.chunk(2, 1):
                 dist.all_reduce(half, group=group)
+        elif way == "polls":
+            other = torch.empty_like(total)
+            works = [dist.irecv(other, 1 - rank), dist.isend(total, 1 - rank)]
+            while not all(work.is_completed() for work in works):
+                time.sleep(0.001)
+            total = total + other
         elif way == "ring":
             other = torch.empty_like(total)
             swap = [dist.P2POp(dist.isend, total, 1 - rank), dist.P2POp(dist.irecv, other, 1 - rank)]

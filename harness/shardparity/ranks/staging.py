@@ -5,6 +5,7 @@ torch.distributed's own operators, so that DTensor, FSDP and any parallelizer ge
 """
 
 import inspect
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -48,11 +49,10 @@ def on_host(name: str, *args: Any, **kwargs: Any) -> Any:
     copies = tree_map_only(torch.Tensor, to_host, args)
     with torch._C._AutoDispatchBelowAutograd():
         result = getattr(torch.ops.c10d, name)(*copies, **kwargs)
-    if name == "send":
-        return result
-    # Every operator writes into its first argument alone.
-    arrival = _Arrival(result[-1] if isinstance(result, tuple) else result, args[0], copies[0])
-    if name.startswith("recv"):
+    # Every other operator writes into its first argument alone.
+    written = ([], []) if name == "send" else (args[0], copies[0])
+    arrival = _Arrival(result[-1] if isinstance(result, tuple) else result, *written)
+    if name.startswith(("send", "recv")):
         # The peer may start its own receive before it sends.
         _awaited.add(arrival)
         return arrival.boxed()
@@ -88,11 +88,12 @@ class _Arrival(_c10d.Work):  # type: ignore[misc]
         super().__init__()
         self._work, self._originals, self.has_arrived = _c10d.Work.unbox(work), originals, False
         self._pairs = list(zip(tree_leaves(originals), tree_leaves(copies), strict=True))
+        self._polled: Future[bool] | None = None
 
     def arrive(self) -> None:
         """On the host. Gloo's work cannot be waited for twice."""
         if not self.has_arrived:
-            self._work.wait()
+            self._polled.result() if self._polled else self._work.wait()
             self.has_arrived = True
 
     def wait(self, timeout: Any = None) -> bool:
@@ -105,7 +106,11 @@ class _Arrival(_c10d.Work):  # type: ignore[misc]
         return True
 
     def is_completed(self) -> bool:
-        return self.has_arrived and self.wait()
+        if not (self.has_arrived or self._polled):
+            # Gloo ends a send or a receive only while someone waits for it.
+            self._polled = (waiter := ThreadPoolExecutor(1)).submit(self._work.wait)
+            waiter.shutdown(wait=False)
+        return (self.has_arrived or bool(self._polled and self._polled.done())) and self.wait()
 
     def get_future(self) -> Any:
         self.wait()

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -18,10 +18,10 @@ from shardparity.checks.reloading import changed_by_loading
 from shardparity.checks.subject import Subject
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
 from shardparity.compare.device import judge_device
-from shardparity.compare.device_dependence import device_dependence
 from shardparity.compare.evidence import Holding, holding_of
 from shardparity.compare.noise import NUDGED_RUNS, nudge
 from shardparity.compare.observation import Observation, digest
+from shardparity.compare.portable import Portable
 from shardparity.compare.precision import cast
 from shardparity.compare.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.core.abilities import splits_as_it_loads
@@ -81,8 +81,12 @@ class Control:
     notes: list[str] = field(default_factory=list)
     against_cpu: Verdict | None = None
     """On an accelerator, how its unsplit run stands against the CPU's."""
+    doubt: str | None = None
+    portable: Portable | None = None
 
     def calls_of_run(self, nudge_seed: int | None) -> list[Call]:
+        if self.portable:
+            return [call for call in self.calls.made if "autocast" not in call.kinds]
         if nudge_seed is None or not self.is_abridged:
             return self.calls.made
         return [call for call in self.calls.made if nudge_seed == 0 and "long" not in call.kinds]
@@ -128,6 +132,7 @@ class Reference:
         impossible: dict[str, str] | None = None,
         abridges: bool = False,
         nudges: int = NUDGED_RUNS,
+        portable: Portable | None = None,
     ) -> Control:
         """Starts again without any optional call that turns out to be no standard for the twin."""
         stream = self._stream(case.microbatches) if case.check in TRAINING_CHECKS else []
@@ -143,6 +148,7 @@ class Reference:
                 case.is_last_turn,
                 stream=stream,
                 impossible=dict(impossible or {}),
+                portable=portable,
             )
             try:
                 if self._take_baselines(case, control, device):
@@ -203,16 +209,24 @@ class Reference:
             )
         if cpu and case.check in _ALSO_ON_THE_CPU and settings.atol is None and settings.rtol is None:
             control.against_cpu = judge_device(cpu.baselines[0], control.baselines[0].observation, name)
-            if control.against_cpu.outcome is Outcome.MISMATCH and (habit := self._device_dependence(case)):
-                control.against_cpu = None
-                control.notes.append(f"{name} was not compared with the CPU, since the model {habit}")
+            if control.against_cpu.outcome is Outcome.MISMATCH and self.device.type != "cpu":
+                self._compare_portably(case, control, name)
         return control
 
-    def _device_dependence(self, case: Case) -> str | None:
-        model = move(cast(copy_of(self.model), self._dtype), self.device)
-        model = for_training(model) if case.check in TRAINING_CHECKS else model
-        inputs = self.batch.to(self.device, self._dtype).labelled
-        return device_dependence(lambda: model(**inputs), self.device, self._dtype)
+    def _compare_portably(self, case: Case, control: Control, name: str) -> None:
+        """The model's own code may be why the device differs from the CPU."""
+        run = Portable(self.device)
+        again = partial(self._take_control, case, impossible=control.impossible, portable=run)
+        seen = again(nudges=0).baselines[0].observation
+        if run.changes:
+            control.against_cpu = judge_device(again(torch.device("cpu")).baselines[0], seen, name)
+            control.notes.append(f"against the CPU, the model ran with {' and '.join(sorted(run.changes))}")
+        if run.draws_on_device and control.against_cpu and control.against_cpu.outcome is Outcome.MISMATCH:
+            control.against_cpu = None
+            control.doubt = (
+                f"{name} differs from the CPU, perhaps only since the model draws there in a kernel or from a "
+                "generator of its own; draw from torch's default generator, or give --atol and --rtol"
+            )
 
     @cached_property
     def holding(self) -> Holding:
@@ -304,8 +318,14 @@ class Reference:
             may_draw=control.draws.get(replica, control.watches_draws),
             notes=control.notes,
             methods=self._methods,
-            arithmetic=contextlib.nullcontext if device else arithmetic_of(self._settings),
+            arithmetic=partial(self._arithmetic, control.portable, is_simulated=device is None),
         )
+
+    @contextlib.contextmanager
+    def _arithmetic(self, portable: Portable | None, is_simulated: bool) -> Iterator[None]:
+        simulating = arithmetic_of(self._settings) if is_simulated else contextlib.nullcontext
+        with simulating(), portable.running() if portable else contextlib.nullcontext():
+            yield
 
     def _stream(self, microbatches: int) -> list[Batch]:
         training, settings = self._settings.training, self._settings

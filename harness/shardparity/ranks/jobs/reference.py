@@ -76,6 +76,7 @@ def verdict(case: Case, answers: list[bytes]) -> Verdict:
         doubt_patches(reference.model, case.settings.parallelizer) if case.spec.source is Source.FUNCTION else None,
         *(doubt for _, doubt in weighed),
         doubt_replicas(plan, reference.gradients, [report.gradients for report in reports]) if plan.dp > 1 else None,
+        done.doubt,
         doubt_slices(plan, reference.model, [report.reads for report in reports]),
         *(f"{lack}; describe them in a recipe, or give inputs of your own" for lack in reference.batch.lacks),
     )

@@ -4,6 +4,7 @@ pandas, which `datasets` would use, shifts the columns of a row that has more fi
 """
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ SUFFIXES = (".csv", ".tsv")
 _SEPARATORS = ",;\t|"
 _MOST_IN_A_FIELD = 2**28
 _MOST_TITLE_LINES = 10
+_NAME = re.compile(r"[\w-]+( [\w-]+){0,2}")
 
 
 def read_table(path: Path, count: int, wanted: str) -> dict[str, list[str]]:
@@ -76,6 +78,23 @@ def _require_no_title(path: Path, lines: list[str], header: str, separator: str,
         # An index may have no name.
         if is_a_table and not fits and not any(own[1:]):
             raise UsageError(f"{title}, since it names fewer columns than the rows have; {advice}")
+    if _has_a_later_header(header, list(as_read.values())):
+        raise UsageError(f"{title}, since line {list(as_read)[1]} looks like a header; {advice}")
+
+
+def _has_a_later_header(first_line: str, rows: list[list[str]]) -> bool:
+    _, second, *body = rows
+    # No title is written as a program's names are.
+    if not body or not any(char.isupper() for char in first_line):
+        return False
+    if len(second) > 1:
+        columns = zip(*(row for row in rows[1:] if len(row) == len(second)), strict=True)
+        return any(_is_a_name(name) and any(cells) and not holds_words(cells) for name, *cells in columns)
+    return _is_a_name(second[0]) and not all(_is_a_name(row[0]) for row in body)
+
+
+def _is_a_name(cell: str) -> bool:
+    return bool(_NAME.fullmatch(cell)) and not _is_number(cell) and cell not in ("na", "null", "none")
 
 
 def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[list[str]]:

@@ -126,9 +126,10 @@ def test_the_results_before_stay_until_the_next_run_is_complete(shardparity, fol
                 recording.add(result)
             raise KeyboardInterrupt
     assert (folder / "night.json.replaced").read_bytes() == old
+    assert [len(Run.read(each).results) for each in sorted(folder.glob("*.replaced.*"))] == [1, 1]
     sharded = ("--shard", "1/1", "--durations", path, "--out", path)
     assert shardparity("run", "--models", "BertModel", "--checks", "forward", *sharded).status == 0
-    assert not list(folder.glob("*.replaced"))
+    assert not list(folder.glob("*.replaced*"))
 
 
 def test_only_what_failed_is_run_again(shardparity, folder):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,14 @@ def open_run(settings: Settings) -> Run:
     return earlier or run
 
 
-def replaced_file(path: Path) -> Path:
-    """Where the results of the run before wait, until the one at `path` is complete."""
-    return path.with_name(f"{path.name}.replaced")
+def replaced_file(path: Path, number: int = 1) -> Path:
+    """Where the results of an earlier run wait, until the one at `path` is complete."""
+    return path.with_name(f"{path.name}.replaced{f'.{number}' * (number > 1)}")
+
+
+def replaced_files(path: Path) -> list[Path]:
+    """Oldest first."""
+    return list(takewhile(Path.is_file, (replaced_file(path, number) for number in count(1))))
 
 
 def durations_in(name: str) -> dict[str, float]:

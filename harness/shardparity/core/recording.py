@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardparity.core import interrupts
 from shardparity.core.claiming import claiming
-from shardparity.core.earlier import Opening, open_run, replaced_file
+from shardparity.core.earlier import Opening, open_run, replaced_file, replaced_files
 from shardparity.core.errors import UsageError
 from shardparity.core.files import explain_unwritable, write_atomically
 from shardparity.core.results import Result
@@ -57,7 +57,8 @@ class Recording:
         with self._claim, interrupts.deferred():
             self.run.save(self.run.complete)
             if self.run.complete:
-                replaced_file(self.run.path).unlink(missing_ok=True)
+                for earlier in reversed(replaced_files(self.run.path)):
+                    earlier.unlink()
 
     def undo(self) -> None:
         """For a call that ran nothing, and so changes nothing."""
@@ -73,16 +74,10 @@ class Recording:
         self._claim.close()
 
     def _set_aside(self) -> None:
-        """Neither the empty file of a run that never started, nor a part of a run, displaces a complete one."""
-        aside = replaced_file(self.run.path)
         with self._explained():
             data = self._before.get(self.run.path) or self.run.path.read_bytes()
-        earlier = json.loads(data or "{}")
-        with contextlib.suppress(UsageError):
-            if not earlier.get("complete") and aside.is_file() and Run.read(aside).complete:
-                return
-        if earlier.get("results"):
-            self._write(aside, data)
+        if json.loads(data or "{}").get("results"):
+            self._write(replaced_file(self.run.path, len(replaced_files(self.run.path)) + 1), data)
 
     def _write(self, path: Path, data: bytes) -> None:
         with self._explained():

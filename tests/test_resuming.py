@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from shardparity.core.run import Run
 from shardparity.core.sources import Sources, combined
-from shardparity.ranks import source_log
+from shardparity.ranks.jobs import source_hooks
 
 CALL = ("run", "--models", "BertModel,BertForMaskedLM", "--tp", 2, "--checks", "forward")
 CALL += ("--parallelizer", "mine:split")
@@ -54,7 +54,10 @@ def split(model, mesh):
     with contextlib.suppress(ImportError):
         import fastpath
     os.getenv("ALLREDUCE_BYPASS")
-    torch.compile(lambda x: x + len(os.getenv("HOME", "")), fullgraph=True, backend="eager")(torch.ones(1))
+    torch.compile(lambda x: x + len(os.getenv("TRACED", "")), fullgraph=True, backend="eager")(torch.ones(1))
+    torch.from_file("raw.bin", size=1, dtype=torch.uint8), open("log.txt", "a").write("called")
+    with contextlib.suppress(RuntimeError):
+        torch.jit.load(f"part{len(mesh.shape)}.pt")
     return rows(model, mesh)
 """
 
@@ -84,11 +87,9 @@ def test_a_split_that_has_been_broken_since_is_run_again(shardparity, folder, wa
 def test_other_variables_weights_and_programs_are_run_again(shardparity, folder, monkeypatch):
     call = (*CALL[:2], "BertModel", *CALL[3:], "--resume", "--out", "first.json", "--skip-calls", "varied")
     (folder / "mine.py").write_text(READING)
-    monkeypatch.setenv("MY_PASSWORD", "weak")
     save_file({"extra": torch.zeros(1)}, "extra.safetensors")
     assert shardparity(*call).status == 0
-    assert "MY_PASSWORD" not in (folder / "first.json").read_text()
-    for name in ("MY_PASSWORD", "UNREAD", "MASTER_PORT"):
+    for name in ("UNREAD_PASSWORD", "UNREAD", "MASTER_PORT"):
         monkeypatch.setenv(name, "1")
     assert "1 results are kept" in shardparity(*call).out
 
@@ -100,13 +101,22 @@ def test_other_variables_weights_and_programs_are_run_again(shardparity, folder,
     assert "since the program that mine.py starts may have changed" in shardparity(*call).out
 
 
+def test_a_secret_has_no_digest_and_is_never_taken_as_unchanged(monkeypatch):
+    (unset := Sources()).add({"$SECOND_PASS": None})
+    assert Sources().changed_since(unset.digests) == []
+    monkeypatch.setenv("SECOND_PASS", "weak")
+    (now := Sources()).add({"$SECOND_PASS": None})
+    assert now.digests == {"$SECOND_PASS": ""}
+    assert now.changed_since(unset.digests) == now.changed_since(now.digests) == ["$SECOND_PASS"]
+
+
 def test_what_a_split_looked_for_counts_as_what_it_read(shardparity, folder, monkeypatch):
     def write(names, text):
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
 
-    there = ["state", "site-packages/kit/plan.json", "ml-packages/kit/plan.json"]
+    there = ["state", "site-packages/kit/plan.json", "ml-packages/kit/plan.json", "raw.bin", "part1.pt"]
     write([*there, "plans/1", "v1", "v2"], "1")
     write(["mine.py"], LOOKING)
     (folder / "current").symlink_to("v1")
@@ -118,9 +128,10 @@ def test_what_a_split_looked_for_counts_as_what_it_read(shardparity, folder, mon
     (folder / "current").unlink()
     (folder / "current").symlink_to("v2")
     monkeypatch.setenv("ALLREDUCE_BYPASS", "1")
+    monkeypatch.setenv("TRACED", "1")
     importlib.invalidate_caches()
     looks = [f"the entry {name}" for name in ("current", "local.json", "override.json")]
-    changed = {*there, *looks, "the list of plans", "the module fastpath", "$ALLREDUCE_BYPASS"}
+    changed = {*there, *looks, "the list of plans", "the module fastpath", "$ALLREDUCE_BYPASS", "$TRACED"}
     assert set(Sources().changed_since(Run.read(folder / "first.json").sources)) == changed
 
 
@@ -138,15 +149,16 @@ def test_a_fixture_counts_as_code_under_pytest(folder, project_root):
     assert "not resuming" not in run()
 
 
-def test_an_edit_in_a_package_that_workers_start_with_is_a_change(folder, monkeypatch):
-    (file := folder / "site-packages" / "kit" / "inner" / "plan.py").parent.mkdir(parents=True)
-    file.write_text("N = 1")
+@pytest.mark.parametrize(("name", "size"), [("plan.py", 0), ("kernels.so", 2**25)])
+def test_an_edit_in_a_package_that_workers_start_with_is_a_change(folder, monkeypatch, name, size):
+    (file := folder / "site-packages" / "kit" / "inner" / name).parent.mkdir(parents=True)
+    file.write_text("N = 1".ljust(size))
     monkeypatch.setitem(sys.modules, "kit", module := ModuleType("kit"))
     module.__file__ = str(file.parents[1] / "__init__.py")
-    (earlier := Sources()).add(source_log.loaded_before.__wrapped__())
+    (earlier := Sources()).add(source_hooks.loaded_before.__wrapped__())
     digests = earlier.digests
     assert {"torch/", "transformers/", "numpy/"} <= digests.keys()
-    file.write_text("N = 2")
+    file.write_text("N = 2".ljust(size))
     assert Sources().changed_since(digests) == ["site-packages/kit/"]
 
 

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import BinaryIO
 
 from shardparity.core import revisions, variables
 
@@ -16,7 +17,7 @@ OWN_PACKAGE = Path(__file__).parents[1]
 UNKNOWN = ""
 # What code has looked for counts too, since it may be there the next time.
 ENTRY, LISTING, IMPORT = "the entry ", "the list of ", "the module "
-_MOST_HASHED_BYTES = 2**24
+_MOST_HASHED_BYTES, _END_BYTES = 2**24, 2**20
 
 
 class Sources:
@@ -50,6 +51,8 @@ class Sources:
 
     def _present_digest(self, name: str, ask: bool = False) -> str:
         if name.startswith(variables.PREFIX):
+            if variables.is_a_secret(name, self._environment):
+                return UNKNOWN
             return _digest(ascii(variables.values_of(name, self._environment)).encode())
         if name.startswith(revisions.PREFIX):
             return _digest(ascii(revisions.commits_of(name, ask)).encode())
@@ -94,14 +97,22 @@ def _digest(content: bytes) -> str:
 
 
 def _modules_in(folder: str, package: str = "") -> Iterator[str]:
-    """Every run reads thousands, so pathlib and SHA-256 are too slow. A large library is known by its size alone."""
+    """Every run reads thousands, so pathlib and SHA-256 are too slow."""
     for entry in os.scandir(folder):
         if entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
             yield from _modules_in(entry.path, f"{package}{entry.name}/")
         elif entry.name.endswith((".py", ".so", ".toml")):
             size = entry.stat().st_size
             with open(entry, "rb") as file:  # noqa: PTH123
-                yield f"{package}{entry.name} {size} {zlib.crc32(file.read()) if size <= _MOST_HASHED_BYTES else 0}\n"
+                content = file.read() if size <= _MOST_HASHED_BYTES else _ends_of(file)
+            yield f"{package}{entry.name} {size} {zlib.crc32(content)}\n"
+
+
+def _ends_of(file: BinaryIO) -> bytes:
+    """Those of a large library hold its build id and its symbols."""
+    start = file.read(_END_BYTES)
+    file.seek(-_END_BYTES, os.SEEK_END)
+    return start + file.read()
 
 
 def _import_path() -> list[Path]:

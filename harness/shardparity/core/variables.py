@@ -24,11 +24,16 @@ _SECRET = re.compile(
 _LOGIN = re.compile(r"(?<=://)[^/]*@")
 
 
-def may_decide(name: str) -> bool:
-    return not (_OF_THE_LAUNCH.fullmatch(name) or _SECRET.fullmatch(name))
+def is_of_the_launch(name: str) -> bool:
+    return bool(_OF_THE_LAUNCH.fullmatch(name))
+
+
+def is_a_secret(source: str, environment: Mapping[str, str]) -> bool:
+    """It has no digest, so what rests on it is never known to be unchanged."""
+    return (name := source.removeprefix(PREFIX)) in environment and bool(_SECRET.fullmatch(name))
 
 
 def values_of(source: str, environment: Mapping[str, str]) -> dict[str, str]:
     """`$NAME`, or `$FAMILY*`."""
-    names = (name for name in sorted(environment) if fnmatchcase(PREFIX + name, source) and may_decide(name))
-    return {name: _LOGIN.sub("", environment[name]) for name in names}
+    names = (name for name in sorted(environment) if fnmatchcase(PREFIX + name, source) and not is_of_the_launch(name))
+    return {name: "" if _SECRET.fullmatch(name) else _LOGIN.sub("", environment[name]) for name in names}

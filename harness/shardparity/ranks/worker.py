@@ -59,7 +59,7 @@ def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str
     faulthandler.enable(output)
     faulthandler.register(STACK_SIGNAL, os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     threading.Thread(target=_follow_parent, daemon=True).start()
-    source_log.start(log.with_suffix(source_log.SUFFIX))
+    watcher = import_module("shardparity.ranks.jobs.source_hooks").start(log.with_suffix(source_log.SUFFIX))
 
     own = os.getpid()
     while True:
@@ -71,6 +71,7 @@ def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str
         if os.getpid() != own:
             # The job forked, and its child came back here too.
             os._exit(0)
+        watcher.note_named_files()
         # Not Connection.send: torch teaches it to pass tensors through shared memory, which is often small.
         connection.send_bytes(answer)
 

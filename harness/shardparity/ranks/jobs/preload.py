@@ -38,7 +38,7 @@ for _module in (
 # Every save and load needs this table, which takes a third of a second to make.
 import_module("shardparity.compat").prepare_for_checkpoints()
 
-import_module("shardparity.ranks.source_log").loaded_before()
+import_module("shardparity.ranks.jobs.source_hooks").loaded_before()
 
 # Its own lock is a semaphore, which a worker that is killed would leave behind with a warning.
 import_module("tqdm").tqdm.set_lock(threading.RLock())

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from shardparity import compat
+from shardparity.cases.coverage import NO_EXPERTS
+from shardparity.cases.spec import ModelSpec
 from shardparity.catalog import classes
 from shardparity.catalog.tiny import uses_a_recipe
-from shardparity.core.coverage import NO_EXPERTS
-from shardparity.core.results import Outcome, Result
-from shardparity.core.run import Run
-from shardparity.core.spec import ModelSpec
+from shardparity.results.result import Outcome, Result
+from shardparity.results.run_file import Run
 
 PAGE = Path(__file__).parents[1] / "docs" / "coverage.md"
 AXES = ("pp", "tp", "fsdp", "ep")

@@ -4,10 +4,10 @@ import tempfile
 import time
 from collections import Counter
 
-from shardparity.core.case import Case
-from shardparity.core.plan import Plan
-from shardparity.core.settings import Settings
-from shardparity.session import Session
+from shardparity.cases.case import Case
+from shardparity.config.plan import Plan
+from shardparity.config.settings import Settings
+from shardparity.run.session import Session
 
 PLANS = (Plan(pp=2), Plan(tp=2))
 # Odd, so that the sample has both plans. All the cases would take more than an hour.

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from selenium import webdriver
 
-from shardparity.core.run import Run
 from shardparity.reporting.report import write_report
+from shardparity.results.run_file import Run
 
 RESULTS, RESULTS_A_MODEL = 50_000, 20
 

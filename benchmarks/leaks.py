@@ -2,15 +2,17 @@
 
 import sys
 
-from shardparity.core.settings import Settings
-from shardparity.session import Session
+import psutil
+
+from shardparity.config.settings import Settings
+from shardparity.processes.remote import Remote
+from shardparity.run.session import Session
 
 
-def held(*_: object) -> tuple[int, int, int]:
-    import psutil
-
-    process = psutil.Process()
-    return process.pid, process.num_fds(), process.num_threads()
+class Holdings:
+    def count(self) -> tuple[int, int, int]:
+        process = psutil.Process()
+        return process.pid, process.num_fds(), process.num_threads()
 
 
 def main(count: int) -> None:
@@ -20,7 +22,8 @@ def main(count: int) -> None:
         for number in range(1, count + 1):
             outcome = session.run(case).outcome
             if number in (1, count):
-                print(outcome, "(process, descriptors, threads) by rank:", session.on_ranks("leaks:held", case))
+                held = session.on_ranks(Remote[Holdings]("leaks:Holdings"), lambda rank: rank.count(), case)
+                print(outcome, "(process, descriptors, threads) by rank:", held)
 
 
 if __name__ == "__main__":

@@ -15,14 +15,14 @@ import psutil
 import torch
 
 from shardparity import compat
-from shardparity.checks import load_check
-from shardparity.checks.plain_trainer import PlainTrainer
+from shardparity.cases.case import Case
 from shardparity.compare.baseline import runs_of
-from shardparity.core.case import TRAINING_CHECKS, Case
-from shardparity.core.settings import Settings
-from shardparity.matrix import QUICK_PLANS, representatives
-from shardparity.ranks.jobs.control import Reference
-from shardparity.session import Session
+from shardparity.config.settings import Settings
+from shardparity.run.matrix import QUICK_PLANS, representatives
+from shardparity.run.session import Session
+from shardparity.subjects.plain_trainer import PlainTrainer
+from shardparity.workers.checks import check_module
+from shardparity.workers.reference_runs import Reference
 
 
 def cpu_seconds() -> float:
@@ -36,7 +36,7 @@ def alone(case: Case, reference: Reference) -> float:
 
     Copying it, reading its values, saving and loading are the suite's work, and are not timed.
     """
-    trains, seconds = case.check in TRAINING_CHECKS, 0.0
+    trains, seconds = case.traits.trains, 0.0
 
     @contextlib.contextmanager
     def timed() -> Iterator[None]:
@@ -45,15 +45,15 @@ def alone(case: Case, reference: Reference) -> float:
         yield
         seconds += time.process_time() - began
 
-    control = reference.control(case)
+    made = reference.runs(case)
     # `roundtrip` is exact, and `checkpoint` has its noise from `training`'s runs, which count once.
     runs = runs_of(torch.float32, torch.float64)[: 1 if case.check in ("roundtrip", "checkpoint") else None]
     for replica in range(1 if trains else case.plan.replicas):
         for run in (*runs, (torch.float32, None)):
-            subject = reference._subject(case.check, case.microbatches, control, replica, *run)
-            subject.arithmetic, subject.calls = timed, [] if replica else control.calls_of_run(run[1])
+            subject = reference.subject(case, made, replica, None, *run)
+            subject.arithmetic, subject.calls.varied = timed, [] if replica else made.calls_of_run(run[1])
             with mock.patch.object(PlainTrainer, "update", timed()(PlainTrainer.update)):
-                load_check(case.check).observe(subject)
+                check_module(case.check).observe(subject)
     return seconds
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from shardparity import cli, matrix
-from shardparity.core.results import Result
-from shardparity.core.run import Run
-from shardparity.ranks.pool import Pool
+import calling
+from shardparity import cli
+from shardparity.processes.pool import Pool
+from shardparity.results.result import Result
+from shardparity.results.run_file import Run
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,7 +56,6 @@ def folder(tmp_path, monkeypatch):
 def shardparity(folder, monkeypatch, capsys):
     """The command, run in this process so that every test shares one fork server. Its ranks are real."""
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(matrix, "DEFAULT_CHECKS", ("forward", "roundtrip"))
 
     def run(*words, diagnosis=False, varied=False):
         """Unless `--checks` is given, only the two quickest checks are run. Unless `varied`, only their usual calls."""
@@ -84,9 +84,8 @@ def on_ranks():
 
     def run(size, function, *arguments):
         if not (size in pools and pools[size].size):
-            pools[size] = Pool([f"rank {rank}" for rank in range(size)])
-            pools[size].run(".ranks.jobs.joining:connect", str(pools[size].folder), size, "cpu", timeout=300)
-        return pools[size].run(f"{function.__module__}:{function.__name__}", *arguments, timeout=120)
+            pools[size] = calling.connect(Pool([f"rank {rank}" for rank in range(size)]))
+        return calling.call(pools[size], function, *arguments)
 
     yield run
     for pool in pools.values():

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
+import calling
 import on_a_device
-from shardparity.core.memory import room_in_control_groups
-from shardparity.ranks.pool import Pool
+from shardparity.processes.pool import Pool
+from shardparity.system.memory import room_in_control_groups
 
 TESTS = Path(__file__).parent
 ONE, TWO = "0", "0,1"
@@ -21,8 +22,8 @@ QUICKLY = ("--skip-calls", "varied", "--no-diagnosis")
 NARROW_PRODUCTS = "shardparity.selftest.planted.device:NarrowProducts"
 BY_HAND = """
 import sys
-from shardparity.core.settings import Settings
-from shardparity.session import Session
+from shardparity.config.settings import Settings
+from shardparity.run.session import Session
 
 for model, way, simulate in (each.split(",") for each in sys.argv[1:]):
     own = {"parallelizer": "on_a_device:by_hand", "options": {"way": way}, "simulate": simulate or None}
@@ -154,14 +155,14 @@ def test_pipeline_training_leaves_no_descriptor_or_thread(python):
 
 
 def test_a_process_that_lost_its_device_goes_no_further(python):
-    job = "Pool(['it']).run('on_a_device:swallow_a_bad_index', timeout=60)"
-    printed = python("-c", f"from shardparity.ranks.pool import Pool; {job}")
+    job = "import calling; calling.call(Pool(['it']), calling.by_name, 'on_a_device:swallow_a_bad_index')"
+    printed = python("-c", f"from shardparity.processes.pool import Pool; {job}")
     assert "it raised RuntimeError: sim error: device-side assert triggered" in printed
 
 
 def test_auto_passes_over_an_accelerator_that_has_no_mesh(python):
     as_on_mps = "import torch; del torch.sim.is_initialized"
-    printed = python("-c", f"{as_on_mps}; from shardparity.ranks.devices import *; print(find_devices('auto'))")
+    printed = python("-c", f"{as_on_mps}; from shardparity.workers.devices import *; print(find_devices('auto'))")
     assert "type='cpu'" in printed
     assert "torch cannot build a device mesh on sim" in printed
 
@@ -204,7 +205,7 @@ def test_no_group_gives_up_before_the_harness(on_ranks):
 
 def test_the_backward_pass_of_attention_runs_in_the_strict_deterministic_mode():
     with Pool(["it"]) as pool:
-        ((plain, overridden, strict),) = pool.run("on_a_device:attention_gradients_with_a_strict_backward", timeout=120)
+        ((plain, overridden, strict),) = calling.call(pool, on_a_device.attention_gradients_with_a_strict_backward)
     assert (overridden, strict) == (plain, [True, False])
 
 

@@ -10,9 +10,9 @@ from shardparity.catalog import classes
 from shardparity.catalog.build import build, full_size_skeleton, skeleton
 from shardparity.catalog.recipes import recipe_for, shipped_recipes
 from shardparity.catalog.tiny import with_experts
-from shardparity.compare.objective import objective
 from shardparity.inputs.make import make_batch
-from shardparity.parallelizers.full_size import lost_kinds
+from shardparity.parallelizers.builtin.full_size import lost_kinds
+from shardparity.subjects.objective import objective
 
 
 def leading(model_type):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from shardparity.core.calls import TURNS
-from shardparity.core.settings import Settings
-from shardparity.ranks.jobs.control import Reference
-from shardparity.session import Session
+from shardparity.config.call_kinds import TURNS
+from shardparity.config.settings import Settings
+from shardparity.run.session import Session
+from shardparity.workers.reference_runs import Reference
 
 LLAMA, BERT, LLAVA = "LlamaForCausalLM", "BertForMaskedLM", "LlavaForConditionalGeneration"
 # The long calls take most of the time, and a fault that is caught without them is caught with them.
@@ -186,6 +186,6 @@ def test_the_turns_make_every_call_between_them(check):
         (case,) = session.select("GPT2LMHeadModel").cases
     reference = Reference(case)
     whole, *turns = [
-        reference.control(replace(case, turn=turn)).baselines[0].observation.calls for turn in (None, *range(TURNS))
+        reference.runs(replace(case, turn=turn)).baselines[0].observation.calls for turn in (None, *range(TURNS))
     ]
     assert {call for turn in turns for call in turn} == whole.keys()

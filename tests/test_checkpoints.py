@@ -7,10 +7,10 @@ import transformers
 from shardparity import UsageError
 from shardparity.catalog.build import build
 from shardparity.catalog.resolve import checkpoint_reading
-from shardparity.core.files import read_fixture
-from shardparity.core.samples import Samples
+from shardparity.config.samples import Samples
 from shardparity.inputs.image import draw_images
 from shardparity.inputs.make import make_batch
+from shardparity.system.files import read_fixture
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "rain", "again", "the", "one", "two", "three"]
 

@@ -15,9 +15,9 @@ from shardparity.catalog.resolve import resolve
 from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.catalog.shrinking.rules import rules
 from shardparity.catalog.tiny import tiny_config
-from shardparity.catalog.weights import enliven, neutral_weights
+from shardparity.catalog.weights import neutral_weights, randomize
 from shardparity.compare.precision import cast
-from shardparity.core.settings import Settings
+from shardparity.config.settings import Settings
 from shardparity.inputs.make import make_batch
 
 
@@ -144,7 +144,7 @@ def test_a_fresh_adapter_and_its_frozen_base_are_redrawn():
     before = copy.deepcopy(model.state_dict())
     neutral = neutral_weights(model)
     assert neutral == ["base.0.weight", "base.0.bias", "up.weight"]
-    enliven(model, 0, only=neutral)
+    randomize(model, 0, only=neutral)
     assert [name for name, weight in model.named_parameters() if not torch.equal(weight, before[name])] == neutral
     assert not any(weight.requires_grad for weight in base.parameters())
 

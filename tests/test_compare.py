@@ -6,13 +6,13 @@ from torch import nn
 
 from shardparity import Plan
 from shardparity.compare.baseline import take_baseline
-from shardparity.compare.evidence import holding_of, weigh
 from shardparity.compare.noise import nudge
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.padding import padded_positions
 from shardparity.compare.precision import comparable
-from shardparity.compare.verdict import judge
-from shardparity.core.errors import UnavailableError
+from shardparity.compare.verdict import decide
+from shardparity.evidence.weights import holding_of, weigh
+from shardparity.system.errors import UnavailableError
 
 CPU = torch.device("cpu")
 NOISE = 1e-6
@@ -28,7 +28,7 @@ def verdict(exact, *twins, atol=None, rtol=None):
         return Observation({"x": Measured(tensor)}, main="x")
 
     baseline = take_baseline(observe, torch.float32, atol, rtol)
-    return judge([baseline] * len(twins), [Observation({"x": Measured(twin)}) for twin in twins], None)
+    return decide([baseline] * len(twins), [Observation({"x": Measured(twin)}) for twin in twins])
 
 
 @pytest.fixture

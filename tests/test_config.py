@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from shardparity import Plan, UsageError
-from shardparity.core.config import load_settings
+from shardparity.config.loading import load_settings
 
 TOML = 'dtype = "bfloat16"\natol = 1e-5\nmodels = ["bert", "t5"]\n[plan]\npp = 2\nlayers_per_stage = [1, -1]\n'
 YAML = "dtype: bfloat16\natol: 1e-5\nmodels: [bert, t5]\nplan:\n  pp: 2\n  layers_per_stage: [1, -1]\n"

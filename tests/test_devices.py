@@ -2,8 +2,9 @@
 
 import json
 
+import calling
 import on_each_rank
-from shardparity.ranks.pool import Pool
+from shardparity.processes.pool import Pool
 
 ROWS = ["check", "BertModel", "--tp", 2, "--parallelizer", "splits:rows", "--checks", "forward"]
 
@@ -64,7 +65,7 @@ def test_a_gather_keeps_clear_of_the_race_in_gloo(on_ranks):
 
 def test_collectives_give_the_same_through_the_host():
     with Pool(["rank 0", "rank 1"]) as pool:
-        pool.run(".ranks.jobs.joining:connect", str(pool.folder), 2, "cpu", timeout=120)
-        plain, staged = (pool.run(f"{on_each_rank.__name__}:collectives", each, timeout=120) for each in (False, True))
+        calling.connect(pool)
+        plain, staged = (calling.call(pool, on_each_rank.collectives, each) for each in (False, True))
     assert plain == staged
     assert plain[1]["received"] == [3.0, 3.0]

@@ -63,8 +63,8 @@ def test_the_built_in_split_follows_blocks_that_overlap_or_attend_twice(shardpar
 
 
 def test_it_is_on_by_default_where_the_model_has_dropout():
-    from shardparity.core.settings import Settings
-    from shardparity.session import Session
+    from shardparity.config.settings import Settings
+    from shardparity.run.session import Session
 
     with Session(Settings()) as session:
         checks = [{case.check for case in session.select(name).cases} for name in (BERT, "LlamaForCausalLM")]

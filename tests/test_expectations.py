@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardparity.core.errors import UsageError
-from shardparity.core.expectations import Expectations, fits
-from shardparity.core.expecting import update_expectations
-from shardparity.core.results import Result
-from shardparity.core.run import Run
+from shardparity.results.expectations import Expectations, fits
+from shardparity.results.result import Result
+from shardparity.results.run_file import Run
+from shardparity.results.update_expectations import update_expectations
+from shardparity.system.errors import UsageError
 
 ENVIRONMENT = {"torch": "2.13.0+cpu", "device": "cuda", "devices": ["NVIDIA H100"]}
 

@@ -7,12 +7,13 @@ import psutil
 import pytest
 
 from shardparity import Plan
-from shardparity.core.results import Outcome
-from shardparity.core.settings import Settings
-from shardparity.ranks import local, runner
-from shardparity.ranks.postmortem import Fate, explain
-from shardparity.ranks.worker import Raised
-from shardparity.session import Session
+from shardparity.config.settings import Settings
+from shardparity.processes import local
+from shardparity.processes.postmortem import Fate, explain
+from shardparity.processes.remote import Raised
+from shardparity.results.result import Outcome
+from shardparity.run import runner
+from shardparity.run.session import Session
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from huggingface_hub import constants, file_download, hf_hub_download, hf_hub_ur
 from shardparity import UsageError
 from shardparity.catalog.checkpoints import load_checkpoint
 from shardparity.catalog.resolve import resolve
-from shardparity.core import revisions
-from shardparity.core.settings import Settings
-from shardparity.core.sources import Sources
+from shardparity.config.settings import Settings
+from shardparity.results import revisions
+from shardparity.results.sources import Sources
 
 CONFIG = json.dumps({"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 9}).encode()
 GATED, FORBIDDEN, UNKNOWN = (403, "GatedRepo"), (403, ""), (404, "RepoNotFound")

@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from shardparity import UsageError
-from shardparity.core.claiming import claiming
-from shardparity.core.earlier import Opening
-from shardparity.core.recording import recorded
-from shardparity.core.run import Run
-from shardparity.core.settings import Settings
+from shardparity.config.settings import Settings
+from shardparity.results.recording import recorded
+from shardparity.results.resume import Opening
+from shardparity.results.run_file import Run
+from shardparity.system.file_locks import claiming
 
 MODELS = "BertForMaskedLM,BertForPreTraining,BertModel"
 RUN = ("run", "--models", MODELS, "--tp", "2", "--checks", "forward")

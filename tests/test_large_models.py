@@ -10,17 +10,17 @@ import torch
 import transformers
 
 from shardparity import Plan
+from shardparity.cases.case import Case
+from shardparity.cases.spec import Source
 from shardparity.catalog.build import build, skeleton
 from shardparity.catalog.classes import find_class
 from shardparity.catalog.resolve import resolve
 from shardparity.catalog.shrinking.growth import growth_for
-from shardparity.core.case import Case
-from shardparity.core.settings import Settings
-from shardparity.core.spec import Source
+from shardparity.config.settings import Settings
 from shardparity.inputs.make import make_batch
-from shardparity.matrix import with_recipes
-from shardparity.parallelizers.full_size import first_layers_remarks
-from shardparity.ranks.jobs.memory import needed
+from shardparity.parallelizers.builtin.full_size import first_layers_remarks
+from shardparity.run.matrix import with_recipes
+from shardparity.workers.memory import needed
 
 GIANT = {
     "model_type": "llama",

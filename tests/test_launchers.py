@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from shardparity import UsageError
-from shardparity.ranks.launch import Launch
+from shardparity.processes.launch import Launch
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 

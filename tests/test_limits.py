@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from shardparity import UsageError
-from shardparity.core.config import load_settings
-from shardparity.core.expectations import Expectations
-from shardparity.core.run import Run
+from shardparity.config.loading import load_settings
+from shardparity.results.expectations import Expectations
+from shardparity.results.run_file import Run
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *a{n - 1}]\n" for n in range(1, 30))
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}\n" for n in range(1, 30))

@@ -7,25 +7,17 @@ import pytest
 import torch
 import transformers
 
-from shardparity import (
-    PipelinedModel,
-    Plan,
-    UsageError,
-    checks,
-    matrix,
-    model_pairs,
-    pipelined_class,
-    register_pipelined,
-)
+from shardparity import PipelinedModel, Plan, UsageError, checks, model_pairs, pipelined_class, register_pipelined
+from shardparity.cases.abilities import Abilities
+from shardparity.cases.spec import Task
 from shardparity.catalog import classes
 from shardparity.catalog.build import build
-from shardparity.core.abilities import Abilities
-from shardparity.core.calls import TURNS
-from shardparity.core.settings import Settings
-from shardparity.core.spec import Task
+from shardparity.config.call_kinds import TURNS
+from shardparity.config.settings import Settings
 from shardparity.inputs.make import make_batch
 from shardparity.inputs.text import shard_edges
-from shardparity.matrix import Matrix, representatives
+from shardparity.run import matrix
+from shardparity.run.matrix import Matrix, representatives
 
 
 def tiny(name, seed=0):
@@ -47,7 +39,7 @@ def test_pairs_come_from_the_auto_mappings():
 
 
 def test_a_registered_class_wins(monkeypatch):
-    monkeypatch.setattr("shardparity.core.importing._registering_modules", {})
+    monkeypatch.setattr("shardparity.system.importing._registering_modules", {})
 
     class Plain(torch.nn.Module): ...
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 from rich.console import Console
 
-from shardparity import matrix
 from shardparity.catalog.classes import find_class
-from shardparity.core.errors import UsageError
-from shardparity.core.results import Outcome, Result
+from shardparity.results.result import Outcome, Result
+from shardparity.run import matrix
 from shardparity.selftest.mutants import planting, report, trial
 from shardparity.selftest.mutants.calls import draw_calls
 from shardparity.selftest.mutants.conditions import Condition
@@ -20,6 +19,7 @@ from shardparity.selftest.mutants.hosts import share_out
 from shardparity.selftest.mutants.mutant import Mutant, Witnessed
 from shardparity.selftest.mutants.places import find_places
 from shardparity.selftest.mutants.witness import Witness
+from shardparity.system.errors import UsageError
 
 HOSTS = {host.kind: host for host, _ in share_out(5)}
 NO_MLP = {"place": "output", "target": "model.layers.*.mlp", "corruption": "zeroed"}

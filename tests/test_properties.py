@@ -12,22 +12,23 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from shardparity import Plan
+from shardparity.cases.case import Case
+from shardparity.cases.sharding import take_shard
+from shardparity.cases.spec import ModelSpec, Task
 from shardparity.catalog.copying import copy_of
 from shardparity.compare.baseline import take_baseline
-from shardparity.compare.messages import dumps
-from shardparity.compare.observation import Measured, Observation, digest
+from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.padding import padded_positions
-from shardparity.compare.verdict import judge
-from shardparity.core.case import Case
-from shardparity.core.errors import PlanError
-from shardparity.core.settings import Settings
-from shardparity.core.sharding import take_shard
-from shardparity.core.spec import ModelSpec, Task
+from shardparity.compare.verdict import decide
+from shardparity.config.settings import Settings
 from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.pipeline.allocation import allocate
 from shardparity.parallelizers.builtin.pipeline.microbatches import split_rows
 from shardparity.parallelizers.training.microbatches import label_count, pad_to_one_length
+from shardparity.system.errors import PlanError
+from shardparity.tensors.digests import digest
+from shardparity.tensors.messages import dumps
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 shapes = st.lists(st.integers(1, 6), min_size=1, max_size=4)
@@ -47,7 +48,7 @@ def values(draw):
 
 def verdict(exact, dtype, *twins):
     baseline = take_baseline(lambda kind, _: Observation({"x": Measured(exact.to(kind))}, main="x"), dtype, None, None)
-    return judge([baseline] * len(twins), [Observation({"x": Measured(twin)}) for twin in twins], None)
+    return decide([baseline] * len(twins), [Observation({"x": Measured(twin)}) for twin in twins])
 
 
 @seeded

@@ -9,13 +9,13 @@ from rich.console import Console
 from safetensors.torch import load_file, save_file
 
 import odd_parts
-from shardparity.core.qualification import BAD_DEVICE, FaultRecord, Qualification, margins_of
-from shardparity.core.run import Run
-from shardparity.core.settings import DTYPES
+from shardparity.config.settings import DTYPES
+from shardparity.processes.pool import Pool
 from shardparity.qualify import parts
 from shardparity.qualify.collecting import collect, parts_left
 from shardparity.qualify.summary import conclude
-from shardparity.ranks.pool import Pool
+from shardparity.results.qualification import BAD_DEVICE, FaultRecord, Qualification, margins_of
+from shardparity.results.run_file import Run
 from shardparity.selftest.faults import planted_faults
 
 

@@ -40,7 +40,7 @@ def test_an_install_runs_outside_the_checkout(folder, project_root, way):
     (empty := folder / "empty").mkdir()
     there = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(folder / "site"), "HF_HUB_OFFLINE": "1"}}
 
-    where = "from shardparity.core.files import fixture_path; print(fixture_path('shrink.toml'))"
+    where = "from shardparity.system.files import fixture_path; print(fixture_path('shrink.toml'))"
     assert python("-c", where, **there).stdout.startswith(str(folder / "site"))
     python("-m", "shardparity", "run", "--shard", "1/10", "--strict", "--out", "run.json", **there)
     assert {result["outcome"] for result in json.loads((empty / "run.json").read_text())["results"]} == {"pass"}

@@ -7,14 +7,14 @@ import sys
 import pytest
 
 from shardparity import assert_parity
-from shardparity.core import importing
-from shardparity.core.case import Case
-from shardparity.core.command import command_for
-from shardparity.core.config import load_settings
-from shardparity.core.flags import COMMON_FLAGS
-from shardparity.core.plan import Plan
-from shardparity.core.settings import Settings
-from shardparity.core.spec import ModelSpec, Source, Task
+from shardparity.cases.case import Case
+from shardparity.cases.command import command_for
+from shardparity.cases.spec import ModelSpec, Source, Task
+from shardparity.config.flags import COMMON_FLAGS
+from shardparity.config.loading import load_settings
+from shardparity.config.plan import Plan
+from shardparity.config.settings import Settings
+from shardparity.system import importing
 
 SPLIT = """
 from splits import rows

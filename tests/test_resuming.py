@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shardparity.core.run import Run
-from shardparity.core.sources import Sources, combined
-from shardparity.ranks.jobs import source_hooks
+from shardparity.results.run_file import Run
+from shardparity.results.sources import Sources, combined
+from shardparity.workers import source_hooks
 
 CALL = ("run", "--models", "BertModel,BertForMaskedLM", "--tp", 2, "--checks", "forward")
 CALL += ("--parallelizer", "mine:split")

@@ -115,5 +115,5 @@ def test_help_and_an_unrelated_projects_pytest_import_no_torch(python, folder):
     for call in (("shardparity", "--help"), ("pytest", "test_other.py", "-s")):
         done = python("-X", "importtime", "-m", *call)
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-        assert (done.returncode, "shardparity.core.flags" in imported) == (0, True)
+        assert (done.returncode, "shardparity.config.flags" in imported) == (0, True)
         assert not imported & {"torch", "transformers"}

@@ -12,7 +12,7 @@ import soundfile
 from PIL import Image
 
 from shardparity import UsageError
-from shardparity.core.samples import Samples
+from shardparity.config.samples import Samples
 from shardparity.inputs import samples
 from shardparity.inputs.image import draw_images
 

@@ -2,10 +2,11 @@
 
 import pytest
 
-from shardparity import checks, matrix
-from shardparity.core.importing import load_attribute
+from shardparity import checks
+from shardparity.run import matrix
 from shardparity.selftest import report
 from shardparity.selftest.faults import full_name, planted_faults
+from shardparity.system.importing import load_attribute
 
 
 def test_every_fault_and_host_exists():

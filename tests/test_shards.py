@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from shardparity import Plan
-from shardparity.core.case import Case
-from shardparity.core.settings import Settings
-from shardparity.core.sharding import take_shard
-from shardparity.core.spec import ModelSpec, Task
-from shardparity.ranks.leases import first_device, leasing
+from shardparity.cases.case import Case
+from shardparity.cases.sharding import take_shard
+from shardparity.cases.spec import ModelSpec, Task
+from shardparity.config.settings import Settings
+from shardparity.processes.leases import first_device, leasing
 
 RUN = ["run", "--models", "GPT2Model,ViTModel,DistilBertModel,OPTModel,CTRLModel", "--checks", "forward"]
 
@@ -94,7 +94,7 @@ def test_xdist_workers_take_blocks_of_devices(monkeypatch):
 def test_a_leased_device_keeps_another_process_waiting(folder, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(folder))
     monkeypatch.setenv("TMPDIR", str(folder))
-    code = "from shardparity.ranks.leases import leasing\nprint(flush=True)\nwith leasing({}, 2, 4): pass"
+    code = "from shardparity.processes.leases import leasing\nprint(flush=True)\nwith leasing({}, 2, 4): pass"
     with leasing(0, 2, 4):
         waiting, free = (
             subprocess.Popen([sys.executable, "-c", code.format(n)], stdout=subprocess.PIPE) for n in (0, 2)

@@ -11,10 +11,10 @@ import transformers
 from torch import nn
 
 from shardparity import Plan, Trainer, pipelined_class
-from shardparity.core.config import load_settings
-from shardparity.core.expectations import Expectations
-from shardparity.core.run import Run
+from shardparity.config.loading import load_settings
 from shardparity.reporting.history import History
+from shardparity.results.expectations import Expectations
+from shardparity.results.run_file import Run
 
 STORED = Path(__file__).parent / "stored" / "0.1.0"
 

@@ -8,8 +8,8 @@ import trained_apart
 from shardparity import Policy, UsageError, available_policies, policies_for
 from shardparity.catalog.build import skeleton
 from shardparity.catalog.classes import core_specs, find_class
-from shardparity.matrix import representatives
 from shardparity.parallelizers.builtin.tensor.coverage import coverage_of
+from shardparity.run.matrix import representatives
 
 ONE_A_FAMILY = [spec.class_name for spec in representatives(core_specs(), 1, heads_first=True)]
 # ALiBi in two layouts, experts, norms and an activation with weights between column and row, and a gathering plan.

@@ -7,7 +7,7 @@ from transformers import BertConfig, T5Config
 import with_a_trainer
 from shardparity import Trainer, Training, UsageError
 from shardparity.catalog.classes import find_class
-from shardparity.catalog.steadying import for_training
+from shardparity.catalog.determinism import for_training
 from shardparity.inputs.make import make_batch
 from shardparity.parallelizers.training.microbatches import pad_to_one_length
 from trained_apart import tiny

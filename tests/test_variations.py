@@ -6,15 +6,17 @@ from functools import cache
 import pytest
 import torch
 
+from shardparity.cases.checks import CHECKS
 from shardparity.catalog.build import build
 from shardparity.catalog.classes import find_class
-from shardparity.catalog.steadying import for_training
-from shardparity.core.calls import KINDS
-from shardparity.core.settings import Settings
+from shardparity.catalog.determinism import for_training
+from shardparity.config.call_kinds import KINDS
+from shardparity.config.settings import Settings
 from shardparity.inputs import derived
 from shardparity.inputs.calls import Calls
 from shardparity.inputs.make import make_batch
 from shardparity.inputs.ties import has_a_near_tie
+from shardparity.workers.checks import varied_calls
 
 LLAMA = "LlamaForCausalLM"
 MODELS = [LLAMA, "BertForMultipleChoice", "BartForConditionalGeneration", "ViTModel", "Wav2Vec2ForCTC"]
@@ -25,7 +27,7 @@ def made(name, check="forward", replicas=1):
     spec = find_class(name)
     model = build(spec).model
     batch = make_batch(model, spec, replicas=replicas)
-    return model, batch, Calls(check, model, spec, batch, replicas, Settings()).made
+    return model, batch, Calls(CHECKS[check], varied_calls(check), model, spec, batch, replicas, Settings()).made
 
 
 def call_of(kind, name=LLAMA, *more):
@@ -105,7 +107,7 @@ def test_shifted_labels_are_as_many_as_the_models_own_and_not_the_same():
 
 def test_the_halves_of_a_call_have_all_its_variations_between_them():
     spec, (model, batch, _) = find_class(LLAMA), made(LLAMA)
-    calls = Calls("gradients", model, spec, batch, 1, Settings())
+    calls = Calls(CHECKS["gradients"], varied_calls("gradients"), model, spec, batch, 1, Settings())
     call = next(call for call in calls.made if {"frozen", "many-rows"} <= set(call.kinds))
     first, second = (set(half.kinds) - {"few-rows"} for half in calls.halves(call))
     assert (first | second, first & second) == (set(call.kinds), {"frozen", "no-labels"})
@@ -114,7 +116,7 @@ def test_the_halves_of_a_call_have_all_its_variations_between_them():
 def test_a_large_model_gets_every_kind_in_small_calls(monkeypatch):
     spec, (model, batch, tiny) = find_class(LLAMA), made(LLAMA)
     monkeypatch.setattr("shardparity.inputs.sizes._LARGE_MODEL", 0)
-    calls = Calls("forward", model, spec, batch, 1, Settings()).made
+    calls = Calls(CHECKS["forward"], varied_calls("forward"), model, spec, batch, 1, Settings()).made
     assert {kind for call in calls for kind in call.kinds} == {kind for call in tiny for kind in call.kinds}
     assert max(call.batch.inputs["input_ids"].numel() for call in calls if "input_ids" in call.batch.inputs) <= 64
 

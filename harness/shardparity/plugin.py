@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from shardparity.core.flags import COMMON_FLAGS, SELECTION_FLAGS
+from shardparity.config.flags import COMMON_FLAGS, SELECTION_FLAGS
 
 _FLAGS = (*SELECTION_FLAGS, *COMMON_FLAGS)
 _RUN = pytest.StashKey[Any]()
@@ -31,7 +31,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if marker := metafunc.definition.get_closest_marker("parity"):
-        _run_of(metafunc.config).parametrize(metafunc, marker.args[0])
+        _run_of(metafunc.config).parametrize(metafunc, marker.args)
 
 
 @pytest.fixture

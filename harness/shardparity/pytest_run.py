@@ -2,25 +2,27 @@
 
 import contextlib
 import io
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import pytest
 from rich.console import Console
 
-from shardparity.core.case import Case
-from shardparity.core.config import load_settings
-from shardparity.core.earlier import Opening, open_run
-from shardparity.core.errors import UsageError
-from shardparity.core.expectations import Expectations
-from shardparity.core.importing import is_installed
-from shardparity.core.recording import Recording
-from shardparity.core.results import Outcome, Result
-from shardparity.core.settings import Settings
-from shardparity.matrix import Selection
+from shardparity.cases.case import Case
+from shardparity.cases.checks import CHECKS
+from shardparity.config.loading import load_settings
+from shardparity.config.settings import Settings
 from shardparity.reporting.summary import print_summary
-from shardparity.reporting.text import environment_line, explanation, harmless, outcome_label
-from shardparity.session import Session
+from shardparity.reporting.text import environment_line, escape_terminal, explanation, outcome_label
+from shardparity.results.expectations import Expectations
+from shardparity.results.recording import Recording
+from shardparity.results.result import Outcome, Result
+from shardparity.results.resume import Opening, open_run
+from shardparity.run.matrix import Selection
+from shardparity.run.session import Session
+from shardparity.system.errors import UsageError
+from shardparity.system.importing import is_installed
 
 _MESSAGE = pytest.StashKey[dict[str, Any]]()
 
@@ -72,13 +74,18 @@ class PytestRun:
             else:
                 self._recording = Recording(self._settings)
 
-    def parametrize(self, metafunc: pytest.Metafunc, check: str) -> None:
+    def parametrize(self, metafunc: pytest.Metafunc, named: Sequence[str]) -> None:
+        """Where no check is named, those that have no file of their own beside this test's."""
+        folder = metafunc.definition.path.parent
+        checks = named or [name for name in CHECKS if not (folder / f"test_{name}.py").exists()]
         if isinstance(self._selection, UsageError):
             # As a test and not a collection error, since only so does it come back from an xdist worker.
-            metafunc.parametrize("case", [self._selection], ids=["refused"])
+            metafunc.parametrize("case", [pytest.param(self._selection, id="refused")] if checks else [])
             return
-        cases = [case for case in self._selection.cases if case.check == check]
-        metafunc.parametrize("case", cases, ids=[f"{case.spec}-{case.plan}" for case in cases])
+        cases = [case for case in self._selection.cases if case.check in checks]
+        metafunc.parametrize(
+            "case", cases, ids=[f"{case.spec}-{case.plan}" + f"-{case.check}" * (not named) for case in cases]
+        )
 
     def verify(self, case: Case | UsageError, item: pytest.Item) -> None:
         try:
@@ -86,7 +93,7 @@ class PytestRun:
                 raise case
             result = self._kept.get(case.id) or self._session.run(case)
         except UsageError as error:
-            item.stash[_MESSAGE] = {"refusal": harmless(" ".join(str(error).split()))}
+            item.stash[_MESSAGE] = {"refusal": escape_terminal(" ".join(str(error).split()))}
             result = None
         if result is None:
             pytest.fail(item.stash[_MESSAGE]["refusal"], pytrace=False)
@@ -105,9 +112,9 @@ class PytestRun:
         if not result.expected:
             pytest.fail(f"{outcome_label(result)}: {explanation(result)}", pytrace=False)
         if result.outcome.is_skip:
-            pytest.skip(harmless(f"{result.outcome}: {result.message}"))
+            pytest.skip(escape_terminal(f"{result.outcome}: {result.message}"))
         if result.outcome is not Outcome.PASS:
-            pytest.xfail(harmless(f"{result.outcome}: {result.expectation}"))
+            pytest.xfail(escape_terminal(f"{result.outcome}: {result.expectation}"))
 
     def attach(self, item: pytest.Item, report: Any) -> None:
         if _MESSAGE in item.stash:
@@ -173,7 +180,7 @@ class PytestRun:
             console = Console(file=text, force_terminal=terminalreporter.hasmarkup, highlight=False, width=160)
             expectations = Expectations.load(self._settings.expectations)
             print_summary(console, self._recording.run, expectations, explain_failures=False)
-            terminalreporter.write_line("\n".join([*map(harmless, self._header), text.getvalue().rstrip()]))
+            terminalreporter.write_line("\n".join([*map(escape_terminal, self._header), text.getvalue().rstrip()]))
         if self._refusal:
             terminalreporter.write_line(f"shardparity: error: {self._refusal}", red=True)
 

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from shardparity.core.qualification import FaultRecord
+from shardparity.results.qualification import FaultRecord
 
 
 class Dying:

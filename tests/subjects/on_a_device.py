@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers.integrations import hub_kernels
 
 import splits
-from shardparity.ranks import determinism
+from shardparity.workers import determinism
 
 
 def fetches_a_kernel(model, mesh):

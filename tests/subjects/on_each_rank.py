@@ -17,11 +17,11 @@ from transformers import DynamicCache
 from shardparity import ParityWarning, Plan, UsageError, pipelined_class
 from shardparity.catalog.build import build
 from shardparity.catalog.classes import find_class
-from shardparity.compare.observation import flatten
 from shardparity.compat import cache_argument
 from shardparity.inputs.make import make_batch
 from shardparity.parallelizers.builtin.pipeline.stage import TapeStage
-from shardparity.ranks.staging import stage_through_host
+from shardparity.tensors.flattening import flatten
+from shardparity.workers.staging import stage_through_host
 
 
 def pair(class_name, attention=None, **plan):

@@ -8,15 +8,15 @@ from torch.distributed.tensor import DTensor
 
 from shardparity import Plan, pipelined_class
 from shardparity.catalog.classes import find_class, load_class
+from shardparity.catalog.determinism import for_training
 from shardparity.catalog.shrinking.growth import growth_for
-from shardparity.catalog.steadying import for_training
 from shardparity.catalog.tiny import tiny_config
 from shardparity.catalog.units import find_units
-from shardparity.catalog.weights import enliven
-from shardparity.compare.mesh import replica_of
+from shardparity.catalog.weights import randomize
 from shardparity.compare.precision import cast, comparable
-from shardparity.compare.replicas import something_to_differentiate
+from shardparity.evidence.replicas import something_to_differentiate
 from shardparity.inputs.make import make_batch
+from shardparity.tensors.mesh import replica_of
 
 CPU = torch.device("cpu")
 
@@ -28,7 +28,7 @@ def tiny(class_name, growth=None, attention="eager", **changes):
         setattr(config, name, value)
     torch.manual_seed(0)
     model = model_class._from_config(config, attn_implementation=attention)
-    enliven(model, 0)
+    randomize(model, 0)
     return model.eval()
 
 

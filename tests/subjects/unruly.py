@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardparity.core.errors import UnsupportedError
+from shardparity.system.errors import UnsupportedError
 from splits import rows
 
 

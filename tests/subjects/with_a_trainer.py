@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from on_each_rank import assert_same
 from shardparity import Trainer, UsageError
-from shardparity.catalog.steadying import for_training
+from shardparity.catalog.determinism import for_training
 from shardparity.compat import cache_argument
 from trained_apart import split, tiny
 

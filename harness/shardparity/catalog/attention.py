@@ -8,9 +8,9 @@ from torch import nn
 
 from shardparity import compat
 from shardparity.catalog.copying import copy_of
-from shardparity.catalog.steadying import steady_like
-from shardparity.core.calls import is_skipped
-from shardparity.core.settings import Settings
+from shardparity.catalog.determinism import copy_determinism
+from shardparity.config.call_kinds import is_skipped
+from shardparity.config.settings import Settings
 
 
 def wants_an_eager_copy(model: nn.Module, is_tiny: bool, settings: Settings) -> bool:
@@ -32,6 +32,6 @@ def with_eager_attention(model: Any) -> nn.Module:
         for name, tensor in tensors.items():
             path, _, own = name.rpartition(".")
             setattr(eager.get_submodule(path), own, tensor)
-        steady_like(model, eager)
+        copy_determinism(model, eager)
     result: nn.Module = eager.train(model.training)
     return result

@@ -1,11 +1,14 @@
 """Whether an exception is the model's own, or a fault of the harness."""
 
 import traceback
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
-from shardparity.core.errors import UnavailableError
+from shardparity.system.errors import UnavailableError, UnsupportedError, UsageError, one_line
 
+Made = TypeVar("Made")
 _MODEL_CODE = ("transformers.", "transformers_modules.", "torch.nn.modules.", "torch.autograd", "huggingface_hub.")
 
 
@@ -22,3 +25,14 @@ def require_working_device() -> None:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator and getattr(torch.get_device_module(accelerator), "is_initialized", bool)():
         torch.accelerator.synchronize()
+
+
+def or_unavailable(build: Callable[[], Made]) -> Made:
+    try:
+        return build()
+    except (UsageError, UnavailableError, UnsupportedError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if not is_the_models(error):
+            raise
+        raise UnavailableError(f"the unsplit model or its inputs cannot be built: {one_line(error)}") from error

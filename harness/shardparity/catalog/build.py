@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardparity.cases.spec import ModelSpec, Source
 from shardparity.catalog.checkpoints import checkpoint_config, load_checkpoint
 from shardparity.catalog.configs import class_of
 from shardparity.catalog.custom import call_factory
+from shardparity.catalog.determinism import has_dropout, with_own_dropout
 from shardparity.catalog.recipes import recipe_for
 from shardparity.catalog.shrinking.growth import Growth
-from shardparity.catalog.steadying import has_dropout, with_own_dropout
 from shardparity.catalog.tiny import full_size_config, tiny_config
-from shardparity.catalog.weights import enliven, neutral_weights
-from shardparity.core.errors import UnavailableError, UsageError, some_of
-from shardparity.core.seeds import derive_seed
-from shardparity.core.spec import ModelSpec, Source
+from shardparity.catalog.weights import neutral_weights, randomize
+from shardparity.system.errors import UnavailableError, UsageError, some_of
+from shardparity.system.seeds import derive_seed
 
 MAX_TINY_PARAMETERS = 50_000_000
 
@@ -52,7 +52,7 @@ def build(
             if is_narrow and (held := recipe_for(spec.model_type, spec.class_name, spec.recipes).narrow):
                 built.notes.append(f"since rounding would flip a hard choice in this dtype, the config has {held}")
     if not spec.is_tiny and (neutral := neutral_weights(built.model)):
-        enliven(built.model, seed, only=set(neutral))
+        randomize(built.model, seed, only=set(neutral))
         built.notes.append(f"redrawn, since all zeros or all ones would hide faults: {some_of(neutral)}")
     built.model.eval()
     return built
@@ -105,7 +105,7 @@ def _tiny_model(spec: ModelSpec, seed: int, attention: str | None, growth: Growt
     with _refusing_many_parameters(spec):
         model = _construct(model_class, config, attention)
     _require_tiny(spec, sum(weight.numel() for weight in model.parameters()), MAX_TINY_PARAMETERS)
-    enliven(model, seed)
+    randomize(model, seed)
     return model
 
 

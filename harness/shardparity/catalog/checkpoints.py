@@ -11,11 +11,11 @@ from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from shardparity import compat
+from shardparity.cases.spec import ModelSpec
 from shardparity.catalog.configs import class_of, read_config
 from shardparity.catalog.first_layers import files_of_first_layers, with_first_layers
 from shardparity.catalog.hub import hub_failure, require_one_of
-from shardparity.core.errors import UsageError, one_line, some_of
-from shardparity.core.spec import ModelSpec
+from shardparity.system.errors import UsageError, one_line, some_of
 
 _SAFE_FILES = ("model.safetensors", "model.safetensors.index.json")
 WEIGHT_FILES = (*_SAFE_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -9,9 +9,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from shardparity import compat
-from shardparity.core.errors import UnavailableError, one_line
-from shardparity.core.files import read_fixture
-from shardparity.core.spec import ModelSpec, Task
+from shardparity.cases.spec import ModelSpec, Task
+from shardparity.system.errors import UnavailableError, one_line
+from shardparity.system.files import read_fixture
 
 # A class that takes images and sound beside text is filed under that, whatever else lists it.
 _FIRST = (Task.IMAGE_TEXT_TO_TEXT, Task.MULTIMODAL_LM)

@@ -7,11 +7,11 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from shardparity.cases.spec import ModelSpec, Task
 from shardparity.catalog import classes
 from shardparity.catalog.hub import hub_failure, require_one_of
-from shardparity.core.errors import UsageError, nearest, one_line
-from shardparity.core.files import encoding_of_file
-from shardparity.core.spec import ModelSpec, Task
+from shardparity.system.errors import UsageError, nearest, one_line
+from shardparity.system.files import encoding_of_file
 
 _REMOTE_TASKS = {
     "AutoModelForImageTextToText": Task.IMAGE_TEXT_TO_TEXT,

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from shardparity.cases.spec import ModelSpec, Reading, Source
 from shardparity.catalog.classes import task_of
 from shardparity.catalog.copying import move
-from shardparity.core.errors import UsageError, one_line
-from shardparity.core.importing import load_attribute, look_in_current_folder
-from shardparity.core.own_models import INPUTS, Described
-from shardparity.core.spec import ModelSpec, Reading, Source
+from shardparity.config.own_models import INPUTS, Described
+from shardparity.system.errors import UsageError, one_line
+from shardparity.system.importing import load_attribute, look_in_current_folder
 
 
 def call_factory(reference: str, pickled: bytes | None = None) -> tuple[nn.Module, dict[str, Any] | None]:

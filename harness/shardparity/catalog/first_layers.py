@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from shardparity import compat
 from shardparity.catalog.shrinking.layers import DEPTHS
 from shardparity.catalog.shrinking.rules import is_integers, is_kind
-from shardparity.core.errors import UsageError
+from shardparity.system.errors import UsageError
 
 _INDEX = "model.safetensors.index.json"
 _CONFIGS = ("config.json", "generation_config.json")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 
-from shardparity.core.errors import UsageError, one_line
+from shardparity.system.errors import UsageError, one_line
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from shardparity import compat
-from shardparity.core.errors import UnsupportedError
+from shardparity.system.errors import UnsupportedError
 
 # transformers reads it too, though only on some of its ways to the Hub.
 _VARIABLE = "USE_HUB_KERNELS"

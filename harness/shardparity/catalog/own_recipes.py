@@ -7,8 +7,8 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 
 from shardparity.catalog import classes
-from shardparity.core.errors import UsageError, nearest
-from shardparity.core.recipe import Recipe
+from shardparity.config.recipe import Recipe
+from shardparity.system.errors import UsageError, nearest
 
 
 def check_recipes(recipes: dict[str, Recipe]) -> None:

@@ -4,8 +4,8 @@ import json
 from functools import cache, reduce
 from typing import Any
 
-from shardparity.core.files import read_fixture
-from shardparity.core.recipe import Recipe
+from shardparity.config.recipe import Recipe
+from shardparity.system.files import read_fixture
 
 _FILES = (
     "recipes/core.toml",

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from shardparity import compat
+from shardparity.cases.spec import ModelSpec, Reading, Source, Task
 from shardparity.catalog import classes
 from shardparity.catalog.checkpoints import require_files
 from shardparity.catalog.configs import with_class
 from shardparity.catalog.custom import function_reading
-from shardparity.core.errors import UsageError, nearest
-from shardparity.core.settings import Settings
-from shardparity.core.spec import ModelSpec, Reading, Source, Task
+from shardparity.config.settings import Settings
+from shardparity.system.errors import UsageError, nearest
 
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

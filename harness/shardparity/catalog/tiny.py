@@ -6,11 +6,11 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 
 from shardparity import compat
+from shardparity.cases.spec import ModelSpec, Source, Task
 from shardparity.catalog.configs import read_config
 from shardparity.catalog.recipes import recipe_for
 from shardparity.catalog.shrinking.growth import Growth
 from shardparity.catalog.shrinking.shrinker import Shrinker, configs_within
-from shardparity.core.spec import ModelSpec, Source, Task
 
 LABEL_COUNT = 3
 

@@ -50,3 +50,16 @@ def _has_weights(module: nn.Module) -> bool:
 
 def _attends(block: nn.Module) -> bool:
     return any(word in type(module).__name__ for module in block.modules() for word in ("Attention", "Attn"))
+
+
+def freeze(model: nn.Module, with_embeddings: bool = False) -> bool:
+    """The middle layer, which gradients must still pass through. Says whether anything was frozen."""
+    layers = find_units(model).layer_modules
+    modules = [layers[len(layers) // 2]] if len(layers) > 1 else []
+    # As in prompt tuning, where the model is given embeddings and its own tables go unused.
+    modules += [module for module in model.modules() if with_embeddings and isinstance(module, nn.Embedding)]
+    trainable = {weight for weight in model.parameters() if weight.requires_grad}
+    chosen = trainable & {weight for module in modules for weight in module.parameters()}
+    for weight in chosen if chosen < trainable else ():
+        weight.requires_grad_(False)
+    return bool(chosen) and chosen < trainable

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardparity.core.seeds import derive_seed
+from shardparity.system.seeds import derive_seed
 
 VECTOR_SPREAD = 0.2
 EMBEDDING_SPREAD = 0.3
@@ -23,7 +23,7 @@ def neutral_weights(model: nn.Module) -> list[str]:
 
 
 @torch.no_grad()
-def enliven(model: nn.Module, seed: int, only: Collection[str] | None = None) -> None:
+def randomize(model: nn.Module, seed: int, only: Collection[str] | None = None) -> None:
     """Redraws the weights named in `only`, or else all weights and the saved buffers."""
 
     def normal(name: str, like: torch.Tensor) -> torch.Tensor:

@@ -11,60 +11,59 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardparity.catalog.copying import copy_of
-from shardparity.catalog.steadying import batch_norms, with_own_dropout
-from shardparity.checks import masks
-from shardparity.checks.draws import KeepingAll, Pass, Repeating, Watching
-from shardparity.checks.learner import Learner
-from shardparity.checks.subject import Subject
+from shardparity.catalog.determinism import batch_norms, with_own_dropout
 from shardparity.compare.observation import Fault, Observation
-from shardparity.core.calls import keyed
-from shardparity.core.errors import UnavailableError
+from shardparity.config.call_kinds import keyed
 from shardparity.inputs.calls import Call
 from shardparity.parallelizers.training.results import Losses
-from shardparity.parallelizers.training.weights import local
+from shardparity.subjects import masks
+from shardparity.subjects.choices import Choice
+from shardparity.subjects.draws import KeepingAll, Mask, Pass, Repeating, Watching
+from shardparity.subjects.subject import Subject
+from shardparity.subjects.training_run import TrainingRun
+from shardparity.tensors.weights import local
 
 # By how much of itself the loss is to move, in the steps along its gradient.
 _STEPS = (1e-3, 4e-3)
 _LEAST_TOLERANCE = 2e-3
-_UNSPLIT = "the unsplit model's masks"
+_UNSPLIT_MASKS = Choice[list[list[Mask]]]("each replica's masks")
+_UNSPLIT_FAULTS = Choice[set[str]]("the faults of the unsplit model")
+_UNSPLIT_GAP = Choice[float]("the gap in its slope")
 
 
 def observe(subject: Subject) -> Observation:
     model, seen = with_own_dropout(subject.model), Observation()
-    second = None if subject.skips("mode-switch") else copy_of(model).eval()
-    keeps_statistics, learner = bool(batch_norms(model)), _learner(subject, model)
+    second = None if subject.calls.skips("mode-switch") else copy_of(model).eval()
+    keeps_statistics, run = bool(batch_norms(model)), TrainingRun.for_gradients(subject, model)
     kept = subject.usual_call("dropout that keeps everything")
-    losses = subject.make(seen, kept, partial(_keeping_all, subject, learner, seen))
+    losses = subject.calls.make(seen, kept, partial(_keeping_all, subject, run, seen))
     seen.main = keyed("loss", kept.words)
     # Each replica has batch statistics of its own by now.
-    if subject.replicas == 1 or not keeps_statistics:
-        subject.make(seen, subject.usual_call("eval mode after training"), partial(_evaluating, subject, learner, seen))
+    if subject.ranks.replicas == 1 or not keeps_statistics:
+        subject.calls.make(
+            seen, subject.usual_call("eval mode after training"), partial(_evaluating, subject, run, seen)
+        )
     # Only the calls above have noise to measure.
-    if subject.is_plain_run or not subject.is_reference:
-        if _draws_unseen(subject, learner, losses):
-            if subject.is_reference:
-                raise UnavailableError("the unsplit model draws random numbers where they cannot be watched")
-            return Observation(absent=True, doubt="the twin draws random numbers where they cannot be watched")
-        subject.make(seen, subject.usual_call("dropout"), partial(_drawing, subject, learner, seen))
+    if not subject.measures_noise:
+        if _draws_unseen(subject, run, losses):
+            subject.unavailable_if_unsplit("the unsplit model draws random numbers where they cannot be watched")
+            return Observation(
+                absent=True, inconclusive_reason="the twin draws random numbers where they cannot be watched"
+            )
+        subject.calls.make(seen, subject.usual_call("dropout"), partial(_drawing, subject, run, seen))
     else:
-        subject.keep(seen)
-    del learner
+        subject.calls.keep(seen)
+    del run
     if second is not None:
         call = subject.usual_call("split in eval mode, then trained", "mode-switch")
-        subject.make(seen, call, lambda call: _keeping_all(subject, _switched(subject, second), seen, call))
+        subject.calls.make(seen, call, lambda call: _keeping_all(subject, _switched(subject, second), seen, call))
     return seen
 
 
-def _learner(subject: Subject, model: nn.Module) -> Learner:
-    learner = Learner(subject, model, mixed=False)
-    learner.restart(subject.settings.training.model_copy(update={"zero": 0}))
-    return learner
-
-
-def _switched(subject: Subject, model: nn.Module) -> Learner:
-    learner = _learner(subject, model)
-    learner.twin.train()
-    return learner
+def _switched(subject: Subject, model: nn.Module) -> TrainingRun:
+    run = TrainingRun.for_gradients(subject, model)
+    run.twin.train()
+    return run
 
 
 @contextlib.contextmanager
@@ -74,41 +73,40 @@ def _in_the_open(subject: Subject, mode: Any, seed: int = 0) -> Iterator[None]:
         yield
 
 
-def _pass(subject: Subject, learner: Learner, mode: Any, seed: int = 0) -> Losses:
-    learner.clear_gradients()
+def _pass(subject: Subject, run: TrainingRun, mode: Any, seed: int = 0) -> Losses:
+    run.clear_gradients()
     with _in_the_open(subject, mode, seed):
-        return learner.backward(subject.microbatches(0, 1))
+        return run.backward(subject.microbatches(0, 1))
 
 
-def _keeping_all(subject: Subject, learner: Learner, seen: Observation, call: Call) -> Losses:
+def _keeping_all(subject: Subject, run: TrainingRun, seen: Observation, call: Call) -> Losses:
     """Each dropout still scales what it keeps, so one that is lost, doubled or of another rate changes the numbers."""
     mode = KeepingAll()
-    losses = _pass(subject, learner, mode)
-    if subject.is_reference and not mode.count:
-        raise UnavailableError("the unsplit model has no dropout, and draws nothing else in training")
-    learner.record_losses(seen, "loss", [losses], call=call.words)
-    learner.record(seen, "gradient", learner.gradients(), is_later=False, call=call.words)
+    losses = _pass(subject, run, mode)
+    if not mode.count:
+        subject.unavailable_if_unsplit("the unsplit model has no dropout, and draws nothing else in training")
+    run.record_losses(seen, "loss", [losses], call=call.words)
+    run.record(seen, "gradient", run.gradients(), is_later=False, call=call.words)
     return losses
 
 
-def _draws_unseen(subject: Subject, learner: Learner, kept: Losses) -> bool:
-    again = _pass(subject, learner, KeepingAll(), seed=1)
-    return subject.on_any_rank(not math.isclose(again.mean, kept.mean, rel_tol=torch.finfo(subject.dtype).eps * 10))
+def _draws_unseen(subject: Subject, run: TrainingRun, kept: Losses) -> bool:
+    again = _pass(subject, run, KeepingAll(), seed=1)
+    return subject.ranks.any(not math.isclose(again.mean, kept.mean, rel_tol=torch.finfo(subject.dtype).eps * 10))
 
 
-def _drawing(subject: Subject, learner: Learner, seen: Observation, call: Call) -> None:
+def _drawing(subject: Subject, run: TrainingRun, seen: Observation, call: Call) -> None:
     before, mode = Watching(), Watching()
     if not subject.is_reference:
-        _pass(subject, learner, before, seed=1)
-    losses = _pass(subject, learner, mode, seed=2)
+        _pass(subject, run, before, seed=1)
+    losses = _pass(subject, run, mode, seed=2)
     own = mode.seen
-    if subject.is_reference:
-        # Its pass has every replica's rows, one replica after another.
-        count = len(own.masks) // subject.replicas
-        subject.script[_UNSPLIT] = [own.masks[at * count : (at + 1) * count] for at in range(subject.replicas)]
-    unsplit = subject.script[_UNSPLIT][subject.replica]
-    ranks = subject.from_same_stage(own.masks)
-    means = subject.from_same_stage(losses.mean)
+    # The reference's pass has every replica's rows, one replica after another.
+    count = len(own.masks) // subject.ranks.replicas
+    by_replica = [own.masks[at * count : (at + 1) * count] for at in range(subject.ranks.replicas)]
+    unsplit = subject.calls.choices.settle(_UNSPLIT_MASKS, by_replica)[subject.ranks.replica]
+    ranks = subject.ranks.from_same_stage(own.masks)
+    means = subject.ranks.from_same_stage(losses.mean)
     is_apart = not all(math.isclose(each, means[0], rel_tol=torch.finfo(subject.dtype).eps * 100) for each in means)
     faults = {
         "the share that dropout drops": masks.wrong_share(own.masks, unsplit),
@@ -117,52 +115,52 @@ def _drawing(subject: Subject, learner: Learner, seen: Observation, call: Call) 
         "masks that are shared": masks.shared(ranks, unsplit),
         "masks that are kept between passes": masks.repeated(before.seen.masks, own.masks),
         "masks of the backward pass": masks.redrawn(own.masks, own.redrawn),
-        "the gradient against the loss": _slope_fault(subject, learner, own, losses.mean),
+        "the gradient against the loss": _slope_fault(subject, run, own, losses.mean),
     }
-    if subject.is_reference:
-        subject.script["its own"] = {name for name, fault in faults.items() if fault}
-        subject.notes += [f"not judged, since the unsplit model has it too: {each}" for each in faults.values() if each]
+    excused = subject.calls.choices.settle(_UNSPLIT_FAULTS, {name for name, fault in faults.items() if fault})
     for name, fault in faults.items():
-        seen.values[keyed(name, call.words)] = Fault(fault) if fault and name not in subject.script["its own"] else None
+        seen.values[keyed(name, call.words)] = Fault(fault) if fault and name not in excused else None
+        if fault:
+            subject.note_if_unsplit(f"not judged, since the unsplit model has it too: {fault}")
 
 
-def _slope_fault(subject: Subject, learner: Learner, drawn: Pass, loss: float) -> str | None:
+def _slope_fault(subject: Subject, run: TrainingRun, drawn: Pass, loss: float) -> str | None:
     """With the same draws, a small step along the gradient must move the loss as far as the gradient says."""
     if subject.dtype != torch.float32:
         return None
-    weights = [weight for weight in learner.weights.held.values() if weight.grad is not None]
-    own = {name: float(each.double().square().sum()) for name, each in learner.gradients().items() if each is not None}
-    square = sum({name: size for rank in learner.weights.from_every_rank(own) for name, size in rank.items()}.values())
+    weights = [weight for weight in run.weights.held.values() if weight.grad is not None]
+    own = {name: float(each.double().square().sum()) for name, each in run.gradients().items() if each is not None}
+    square = sum({name: size for rank in run.weights.from_every_rank(own) for name, size in rank.items()}.values())
     if not 0 < square < math.inf:
         return None
     starts = [local(weight.detach()).clone() for weight in weights]
     slopes = [local(weight.grad).clone() for weight in weights]
 
     def move(distance: float) -> None:
-        learner.weights.reshard()
+        run.weights.reshard()
         with torch.no_grad():
             for weight, start, slope in zip(weights, starts, slopes, strict=True):
                 local(weight).copy_(start + distance * slope)
 
     def loss_at(distance: float) -> float:
         move(distance)
-        return _pass(subject, learner, Repeating(drawn.draws), seed=2).mean
+        return _pass(subject, run, Repeating(drawn.draws), seed=2).mean
 
     ratios: list[float] = []
     for distance in (step * abs(loss) / square for step in _STEPS):
         ratios.append((loss_at(distance) - loss_at(-distance)) / (2 * distance * square))
-        if not subject.on_any_rank(abs(ratios[-1] - 1) > _LEAST_TOLERANCE / 10):
+        if not subject.ranks.any(abs(ratios[-1] - 1) > _LEAST_TOLERANCE / 10):
             break
     move(0)
     gap = min(abs(ratio - 1) for ratio in ratios)
     # A bend or a jump in the loss shows as a difference between the steps, or in the unsplit model too.
-    unsplit_gap = subject.script.setdefault("the gap in its slope", gap)
+    unsplit_gap = subject.calls.choices.settle(_UNSPLIT_GAP, gap)
     if gap <= max(_LEAST_TOLERANCE, 10 * unsplit_gap, 3 * (max(ratios) - min(ratios))):
         return None
     return f"a step along the gradient moves the loss {ratios[0]:.4f} times as far as the gradient says"
 
 
-def _evaluating(subject: Subject, learner: Learner, seen: Observation, call: Call) -> None:
-    with _in_the_open(subject, KeepingAll()), subject.running():
-        losses = learner.trainer.evaluate(subject.microbatches(0, 1))
-    learner.record_losses(seen, "evaluation loss", [losses], is_later=True, call=call.words)
+def _evaluating(subject: Subject, run: TrainingRun, seen: Observation, call: Call) -> None:
+    with _in_the_open(subject, KeepingAll()):
+        losses = run.evaluate(1)
+    run.record_losses(seen, "evaluation loss", [losses], is_later=True, call=call.words)

@@ -15,41 +15,71 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 
 from shardparity import compat
-from shardparity.catalog.steadying import without_router_loss
-from shardparity.checks.subject import Subject
-from shardparity.compare.observation import OPAQUE, Fault, Measured, Observation, flatten, main_value
+from shardparity.cases.spec import Task
+from shardparity.catalog.determinism import without_router_loss
+from shardparity.compare.observation import Fault, Measured, Observation, main_value
 from shardparity.compare.padding import padded_positions, padded_rows
-from shardparity.core.calls import keyed
-from shardparity.core.errors import ParityWarning, UnavailableError
-from shardparity.core.spec import Task
+from shardparity.config.call_kinds import keyed
 from shardparity.inputs.batch import Arguments, Batch
-from shardparity.inputs.calls import Call
+from shardparity.inputs.calls import Call, Row
 from shardparity.inputs.derived import continued
+from shardparity.inputs.sizes import LONG, MEDIUM, VERY_LONG
+from shardparity.subjects.choices import Choice
+from shardparity.subjects.subject import Subject
+from shardparity.system.errors import ParityWarning
+from shardparity.tensors.flattening import OPAQUE, flatten
 
+CALLS = (
+    Row(1, 7, "no-mask no-labels cache"),
+    Row(4, 16, "full-mask far-positions"),
+    Row(1, VERY_LONG, "even no-mask defaults num_items_in_batch"),
+    Row(2, 32, "packed shift_labels grad-mode", "packed"),
+    Row(2, 9, "4d-mask", "4d-mask"),
+    Row(2, 13, "text-only", "text-only"),
+    Row(2, 13, "several-images", "several-images"),
+    Row(2, 13, "far-positions autocast", "autocast"),
+    Row(2, 11, "right-padding no-mask is_causal encoder_hidden_states perm_mask head_mask switches"),
+    # Alone, since a hook that reads `input_ids` by name sees nothing of this call.
+    Row(2, 3, "right-padding bool-mask positional", "positional"),
+    Row(4, 16, "full-mask far-positions repeat no-labels cache", "repeat"),
+    Row(64, 2, "no-mask defaults far-positions inputs_embeds num_items_in_batch return_dict grad-mode"),
+    Row(1, 8, "full-mask no-labels return_dict"),
+    Row(1, 128, "full-mask far-positions logits_to_keep cache"),
+    Row(64, 4, "right-padding inputs_embeds cache"),
+    Row(1, LONG, "even full-mask inputs_embeds shift_labels num_items_in_batch return_dict"),
+    Row(2, LONG, "right-padding far-positions output_hidden_states logits_to_keep cache"),
+    Row(2, 5, "load", "load"),
+    Row(1, 5, "left-padding bool-mask far-positions encoder_outputs output_hidden_states cache eager"),
+    Row(1, 33, "right-padding inputs_embeds output_attentions cache eager"),
+    Row(1, MEDIUM, "left-padding defaults inputs_embeds num_items_in_batch output_attentions eager"),
+    Row(64, 3, "left-padding far-positions encoder_outputs shift_labels num_items_in_batch return_dict eager"),
+    Row(64, 1, "full-mask inputs_embeds logits_to_keep output_hidden_states output_attentions cache eager"),
+)
+_OVERWRITTEN = Choice[set[str]]("the arguments that the model writes into")
 _CHUNK = 3
 _LONGER_CHUNK = 128
 _EXTRAS = ("output_hidden_states", "output_attentions")
 
 
 def observe(subject: Subject) -> Observation:
-    seen, eager = Observation(), subject.eager_copy() if subject.is_last_turn else None
+    seen, eager = Observation(), subject.eager_copy() if subject.case.is_last_turn else None
     own = _Caller(subject, subject.model, seen)
-    subject.make(seen, subject.usual_call("padded rows"), own.run)
+    subject.calls.make(seen, subject.usual_call("padded rows"), own.run)
     # Shows whatever is kept from one call to the next, such as a mask.
     other_rows = replace(subject.usual_call("the rows in another order"), batch=subject.batch.rolled(1))
-    subject.make(seen, other_rows, lambda call: own.run(call, "other_rows"))
-    if subject.on_any_rank(seen.absent):
+    subject.calls.make(seen, other_rows, lambda call: own.run(call, "other_rows"))
+    if subject.ranks.any(seen.absent):
         note = "the pipeline answers on its last stage alone, so hidden states and caches were not asked for"
         warnings.warn(note, ParityWarning, stacklevel=1)
         seen.waived = ("states", "next_step")
     own.with_states()
-    for call in (call for call in subject.calls if "eager" not in call.kinds):
+    for call in subject.calls.without("eager"):
         own.vary(call)
     if eager is not None:
         other = _Caller(subject, eager, seen)
         other.fields = own.fields
         other.with_states("eager")
-        for call in (call for call in subject.calls if "eager" in call.kinds):
+        for call in subject.calls.having("eager"):
             other.vary(call)
     return seen
 
@@ -62,7 +92,7 @@ class _Caller:
         self._takes = list(inspect.signature(model.forward).parameters)
         self._has_extras = subject.settings.extra_outputs and isinstance(model, PreTrainedModel)
         self._is_eager = compat.attention_implementation(model) == "eager"
-        self._cache_name = compat.cache_argument(model) if subject.task.decodes else None
+        self._cache_name = compat.cache_argument(model) if subject.case.spec.task.decodes else None
         self._on_a_cache = without_router_loss(model)
         self.fields: list[str] = []
         """Of the usual call's output."""
@@ -72,15 +102,15 @@ class _Caller:
         if self._has_extras and not self._seen.waived:
             call = self._subject.usual_call("padded rows, hidden states", *kinds, model=self._model)
             extras = {"output_hidden_states": True, "output_attentions": self._is_eager}
-            extras |= self._caching(not self._subject.skips("cache"))
+            extras |= self._caching(not self._subject.calls.skips("cache"))
             call = replace(call, batch=replace(call.batch, inputs=call.batch.inputs | extras, labels={}))
-            output = self._subject.optionally(self._seen, call, lambda call: self.run(call, "states"))
+            output = self._subject.calls.optionally(self._seen, call, lambda call: self.run(call, "states"))
             self._continue(call, self._subject.batch, output, () if kinds else (1, _CHUNK))
 
     def vary(self, call: Call) -> None:
-        output = self._subject.optionally(self._seen, call, self.run)
+        output = self._subject.calls.optionally(self._seen, call, self.run)
         if "cache" in call.kinds and "repeat" not in call.kinds and not self._seen.waived:
-            is_long = "long" in call.kinds and self._subject.is_tiny
+            is_long = "long" in call.kinds and self._subject.case.spec.is_tiny
             self._continue(call, call.batch, output, (_LONGER_CHUNK if is_long else _CHUNK, 1))
 
     def run(self, call: Call, group: str = "", **more: Any) -> Any:
@@ -102,7 +132,7 @@ class _Caller:
         self.fields = self.fields or (list(output) if isinstance(output, Mapping) else [])
         self._record(call, group, self._by_name(output) if "return_dict" in call.kinds else output, call.batch.labelled)
         seen.main = seen.main or main_value(seen.values)
-        seen.absent = seen.absent or (not seen.calls and output is None and subject.may_be_silent())
+        seen.absent = seen.absent or (not seen.calls and output is None and subject.ranks.may_be_silent)
         self._record_overwritten(call, group, given)
         return output
 
@@ -113,17 +143,21 @@ class _Caller:
             cache = getattr(output, self._cache_name or "", None)
             if not (self._cache_name and self._has_extras and isinstance(cache, Cache)):
                 return
-            if count > 1 and self._subject.skips("cached-chunk"):
+            if count > 1 and self._subject.calls.skips("cached-chunk"):
                 continue
             inputs = continued(inputs, count)
             more: Arguments = {self._cache_name: cache} | self._caching(True) | self._on_a_cache
             states = getattr(output, "encoder_last_hidden_state", None)
             # As in `generate`. Only a tiny model is quick enough to encode again.
-            if states is not None and "encoder_outputs" in self._takes and not (self._subject.is_tiny and count == 1):
+            if (
+                states is not None
+                and "encoder_outputs" in self._takes
+                and not (self._subject.case.spec.is_tiny and count == 1)
+            ):
                 more["encoder_outputs"] = (states,)
             words = f"{'one token' if count == 1 else f'{count} tokens'} on the cache of {first.words}"
             call = Call(words, Batch(inputs), kinds + ("cached-chunk",) * (count > 1))
-            output = self._subject.optionally(self._seen, call, partial(self.run, group="next_step", **more))
+            output = self._subject.calls.optionally(self._seen, call, partial(self.run, group="next_step", **more))
 
     def _by_name(self, output: Any) -> Any:
         """A tuple under the names that the usual call gave its values, since expectations go by those."""
@@ -144,7 +178,10 @@ class _Caller:
         self._twin.load_state_dict(state)
 
     def _record(self, call: Call, group: str, output: Any, arguments: Arguments) -> None:
-        per_token, rows = self._subject.task in (Task.QUESTION_ANSWERING, Task.PRETRAINING), padded_rows(arguments)
+        per_token, rows = (
+            self._subject.case.spec.task in (Task.QUESTION_ANSWERING, Task.PRETRAINING),
+            padded_rows(arguments),
+        )
         for path, leaf in flatten(output, group):
             # A cache's layer that holds nothing yet has only its type to compare.
             if isinstance(leaf, str) and leaf.startswith(OPAQUE) and ".layers[" not in path:
@@ -153,8 +190,8 @@ class _Caller:
                 leaf = torch.tensor(leaf, dtype=torch.float64)
             value: Any = leaf
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
-                if call.kinds and self._subject.is_reference and leaf.isnan().any():
-                    raise UnavailableError(f"its {path} holds NaN")
+                if call.kinds and leaf.isnan().any():
+                    self._subject.unavailable_if_unsplit(f"its {path} holds NaN")
                 padded, is_later = padded_positions(leaf, arguments, per_token), group in ("other_rows", "next_step")
                 value = Measured(leaf, padded, path.removeprefix(f"{group}."), rows, is_later=is_later)
             self._seen.values[keyed(path if group else _apart(path, call), call.words)] = value
@@ -167,8 +204,7 @@ class _Caller:
             (name, pair) for name in given for pair in zip(*map(tree_leaves, (given[name], before[name])), strict=True)
         )
         changed = {name for name, (now, then) in pairs if torch.is_tensor(now) and not torch.equal(now, then)}
-        allowed = subject.script.setdefault(key, changed) if subject.is_reference else subject.script.get(key, changed)
-        names = ", ".join(sorted(changed - allowed))
+        names = ", ".join(sorted(changed - subject.calls.choices.settle(_OVERWRITTEN, changed, key)))
         self._seen.values[key] = Fault(f"the call wrote into {names}") if names else None
 
 

@@ -13,18 +13,30 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from shardparity.catalog.steadying import without_router_loss
-from shardparity.checks.subject import Subject
-from shardparity.compare.observation import Measured, Observation, to_host
+from shardparity.catalog.determinism import without_router_loss
+from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.padding import padded_rows
-from shardparity.core.calls import keyed
-from shardparity.core.errors import ParityWarning, UnavailableError, UnsupportedError
-from shardparity.core.seeds import derive_seed
+from shardparity.config.call_kinds import keyed
 from shardparity.inputs.batch import Arguments
-from shardparity.inputs.calls import Call
+from shardparity.inputs.calls import Call, Row
 from shardparity.inputs.derived import prompts
+from shardparity.parallelizers.plain_function import PlainFunction
 from shardparity.parallelizers.training.merged import pretrained_within
+from shardparity.subjects.choices import Choice
+from shardparity.subjects.subject import Subject
+from shardparity.subjects.twin import Twin
+from shardparity.system.errors import ParityWarning, UnavailableError, UnsupportedError
+from shardparity.system.seeds import derive_seed
+from shardparity.tensors.host import to_host
 
+CALLS = (
+    Row(1, 70, "no-mask generation-config"),
+    Row(10, 4, "full-mask inputs_embeds"),
+    Row(2, 9, "left-padding static-cache", "static-cache"),
+    Row(3, 12, "left-padding search-settings", "search-settings"),
+    Row(2, 1, "eager"),
+)
+_SCORES = Choice[list[torch.Tensor]]("the scores that steer a search")
 _STEPS = 5
 # For the further calls: the prompt, a step on its cache, and a step on a cache that has grown.
 _FEWER_STEPS = 3
@@ -50,27 +62,28 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 def observe(subject: Subject) -> Observation:
     model: Any = subject.model
-    if not (subject.task.decodes and getattr(model, "can_generate", bool)()):
+    if not (subject.case.spec.task.decodes and getattr(model, "can_generate", bool)()):
         raise UnavailableError(f"{type(model).__name__} does not generate")
     seen, tokens = Observation(), _special_tokens(model)
-    if not subject.skips("generation-config"):
+    if not subject.calls.skips("generation-config"):
         # Set before the split, as a checkpoint's is. Each differs from the default, so that losing them shows.
         model.generation_config.update(**tokens, max_new_tokens=_FEWER_STEPS, repetition_penalty=1.3)
     eager = subject.eager_copy()
     own = _Generator(subject, model, tokens, seen)
     for name, options in _SEARCHES.items():
         call = subject.usual_call(f"{name} search")
-        subject.optionally(seen, call, partial(own.search, name, options))
+        subject.calls.optionally(seen, call, partial(own.search, name, options))
         own.has_cache = subject.usual_call("greedy search").words in seen.calls
-    subject.optionally(seen, subject.usual_call("sampling"), own.sample_freely)
-    if seen.main is None and subject.is_reference:
-        raise UnavailableError(f"the unsplit model cannot generate: {next(iter(subject.impossible.values()))}")
-    for call in (call for call in subject.calls if "eager" not in call.kinds):
-        subject.optionally(seen, call, own.vary)
-    if eager is not None and (calls := [call for call in subject.calls if "eager" in call.kinds]):
+    subject.calls.optionally(seen, subject.usual_call("sampling"), own.sample_freely)
+    if seen.main is None:
+        why = next(iter(subject.calls.impossible.values()), "")
+        subject.unavailable_if_unsplit(f"the unsplit model cannot generate: {why}")
+    for call in subject.calls.without("eager"):
+        subject.calls.optionally(seen, call, own.vary)
+    if eager is not None and (calls := subject.calls.having("eager")):
         other = _Generator(subject, eager, tokens, seen, own.has_cache)
         for call in calls:
-            subject.optionally(seen, call, other.vary)
+            subject.calls.optionally(seen, call, other.vary)
     return seen
 
 
@@ -110,30 +123,36 @@ class _Generator:
 
     def sample_freely(self, call: Call) -> None:
         subject, watcher = self._subject, _Watcher()
-        options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 2.0, "min_new_tokens": _STEPS}
+        options: dict[str, Any] = {
+            "do_sample": True,
+            "top_k": 0,
+            "top_p": 1.0,
+            "temperature": 2.0,
+            "min_new_tokens": _STEPS,
+        }
         options["use_cache"] = self.has_cache
-        with subject.seeded_apart():
-            sampled = self._run(call, **options, logits_processor=LogitsProcessorList([watcher]))
+        sampled = self._run(call, seeded_apart=True, **options, logits_processor=LogitsProcessorList([watcher]))
         self._seen.values["sampling takes other tokens than the likeliest"] = watcher.has_strayed
-        agree = subject.same_in_replica(sampled.tolist())
+        agree = subject.ranks.agree_in_replica(sampled.tolist())
         # Such a function leaves seeding to the script that calls it, as `parallelize_module` does.
-        is_untouched = subject.is_plain_function() and getattr(self._generate, "__func__", None) is self._own_generate
-        if subject.on_any_rank(is_untouched and not agree):
+        is_a_function = isinstance(subject, Twin) and isinstance(subject.parallelizer, PlainFunction)
+        is_untouched = is_a_function and getattr(self._generate, "__func__", None) is self._own_generate
+        if subject.ranks.any(is_untouched and not agree):
             warnings.warn(
                 "ranks sample different tokens unless the script seeds them alike", ParityWarning, stacklevel=1
             )
-            agree = subject.same_in_replica(self._run(call, **options).tolist())
+            agree = subject.ranks.agree_in_replica(self._run(call, **options).tolist())
         self._seen.values["ranks that are seeded apart sample the same tokens"] = agree
 
     def _prompts(self, call: Call) -> Arguments:
         inputs = call.batch.to(self._subject.device, self._subject.dtype).inputs
         return prompts(inputs, self._tokens["pad_token_id"], are_short=not call.kinds)
 
-    def _run(self, call: Call, **options: Any) -> torch.Tensor:
+    def _run(self, call: Call, seeded_apart: bool = False, **options: Any) -> torch.Tensor:
         common = {"num_beams": 1, "do_sample": False, "forced_eos_token_id": None} | self._always
         if "generation-config" not in call.kinds:
             common |= self._tokens | {"max_new_tokens": _FEWER_STEPS if call.kinds else _STEPS}
-        with self._subject.running(), torch.no_grad():
+        with self._subject.running(seeded_apart=seeded_apart), torch.no_grad():
             return to_host(self._generate(**self._prompts(call), **common | options))
 
 
@@ -168,8 +187,9 @@ class _Watcher(LogitsProcessor):  # type: ignore[misc]
 class _Steering(LogitsProcessor):  # type: ignore[misc]
     def __init__(self, subject: Subject, call: Call, end: int, options: dict[str, Any]) -> None:
         self._subject, self._end, self._options = subject, end, options
-        self._leads = subject.is_reference and call.words not in subject.script
-        self._scores: list[torch.Tensor] = subject.script.setdefault(call.words, [])
+        own: list[torch.Tensor] = []
+        self._scores = subject.calls.choices.settle(_SCORES, own, call.words)
+        self._leads = subject.calls.choices.leads and self._scores is own
         self.logits: list[torch.Tensor] = []
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -184,7 +204,7 @@ class _Steering(LogitsProcessor):  # type: ignore[misc]
     def _choose(self, step: int, scores: torch.Tensor) -> torch.Tensor:
         """The first replica's first row runs to the end. The others finish earlier, and not together."""
         rows = torch.arange(len(scores)) // self._options.get("num_beams", 1)
-        last_steps = torch.where((rows == 0) & (self._subject.replica == 0), _STEPS, 2 + rows % 2)
+        last_steps = torch.where((rows == 0) & (self._subject.ranks.replica == 0), _STEPS, 2 + rows % 2)
         best = scores.amax(-1)
         scores[:, self._end] = torch.where(step % _STEPS >= last_steps, best + 50, -torch.inf)
         if self._options.get("do_sample"):

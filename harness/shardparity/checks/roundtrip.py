@@ -5,26 +5,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardparity.checks.anatomy import Anatomy
-from shardparity.checks.subject import Subject
-from shardparity.compare.observation import Observation, digest, flatten, main_value
-from shardparity.core.errors import UnavailableError, one_line
-
-NEEDS = ("deparallelize",)
+from shardparity.compare.observation import Observation, main_value
+from shardparity.subjects.model_state import ModelState
+from shardparity.subjects.subject import Subject
+from shardparity.system.errors import one_line
+from shardparity.tensors.digests import digest
+from shardparity.tensors.flattening import flatten
 
 
 def observe(subject: Subject) -> Observation:
     model, seen = subject.model, Observation()
     _leave_marks(model)
-    anatomy = Anatomy(model)
+    state = ModelState(model)
 
     def run(subject_model: Any) -> Any:
-        return subject.call(subject_model, subject.fresh_batch().labelled)
+        arguments = subject.fresh_batch().labelled
+        with subject.running(), torch.no_grad():
+            return subject_model(**arguments)
 
     twin = subject.split(model)
     first, repeated = _digests(run(twin)), _digests(run(twin))
-    if first != repeated and subject.is_reference:
-        raise UnavailableError("the unsplit model gives different bits when it is called twice")
+    if first != repeated:
+        subject.unavailable_if_unsplit("the unsplit model gives different bits when it is called twice")
     model = subject.join(twin)
     # Called before it is described: a forward pass sets some attributes, and a stage runs only part of one.
     try:
@@ -33,14 +35,13 @@ def observe(subject: Subject) -> Observation:
         if subject.is_reference:
             raise
         output = f"raised {one_line(error)}"
-    anatomy.describe(model, seen, "joined")
+    state.describe(model, seen, "joined")
     seen.add_exact("joined: output", output)
     seen.main = main_value(dict(flatten(output, "joined: output")))
-    subject.keep(seen)
+    subject.calls.keep(seen)
 
-    if subject.on_any_rank(not anatomy.has_same_frame(model)):
-        if subject.is_reference:
-            raise UnavailableError("the unsplit model adds, drops or reshapes weights when it is called")
+    if subject.ranks.any(not state.has_same_frame(model)):
+        subject.unavailable_if_unsplit("the unsplit model adds, drops or reshapes weights when it is called")
         # Splitting it again would raise, and bury what has been found. The values left out fail the check.
         return seen
 
@@ -53,7 +54,7 @@ def observe(subject: Subject) -> Observation:
         for weight in twin.train().parameters():
             # Doubling is exact and acts on each element alone, so it means the same however the weight is cut.
             weight.mul_(2)
-    anatomy.describe(subject.join(twin), seen, "changed while split", settings=False)
+    state.describe(subject.join(twin), seen, "changed while split", settings=False)
     return seen
 
 

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from shardparity.core import interrupts
+from shardparity.system import interrupts
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from shardparity.core import interrupts
-from shardparity.core.flags import Flag
+from shardparity.config.flags import Flag
+from shardparity.system import interrupts
 
 Command = Callable[..., int]
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

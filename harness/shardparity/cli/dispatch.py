@@ -5,10 +5,10 @@ import sys
 
 import typer
 
-from shardparity.cli import asking, doctor, qualify, running, runs  # noqa: F401  They add their commands.
+from shardparity.cli import check, doctor, info, qualify, run_files  # noqa: F401  They add their commands.
 from shardparity.cli.app import app
-from shardparity.core.errors import UsageError
-from shardparity.reporting.text import harmless
+from shardparity.reporting.text import escape_terminal
+from shardparity.system.errors import UsageError
 
 
 def dispatch() -> int:
@@ -29,5 +29,5 @@ def dispatch() -> int:
 
 
 def _refuse(message: str) -> int:
-    print(harmless(f"shardparity: error: {' '.join(message.split())}"), file=sys.stderr)
+    print(escape_terminal(f"shardparity: error: {' '.join(message.split())}"), file=sys.stderr)
     return 2

@@ -4,16 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from shardparity.cli.app import app, taking
-from shardparity.cli.running import launched
-from shardparity.core.calls import VARIED
-from shardparity.core.flags import COMMON_FLAGS
-from shardparity.core.results import Outcome
-from shardparity.core.section import FLAGS
-from shardparity.core.settings import Settings
-from shardparity.matrix import QUICK_PLANS
-from shardparity.ranks.postmortem import JobFailedError
-from shardparity.reporting.text import explanation, harmless, headline
-from shardparity.session import Session
+from shardparity.cli.check import launched
+from shardparity.config.base import FLAGS
+from shardparity.config.call_kinds import VARIED
+from shardparity.config.flags import COMMON_FLAGS
+from shardparity.config.settings import Settings
+from shardparity.processes.postmortem import JobFailedError
+from shardparity.reporting.text import escape_terminal, explanation, headline
+from shardparity.results.result import Outcome
+from shardparity.run.matrix import QUICK_PLANS
+from shardparity.run.session import Session
 
 TRIAL = {"checks": "gradients", "skip_calls": VARIED, "timeout": 60}
 
@@ -34,16 +34,16 @@ def examine(session: Session, size: int | None = None) -> bool:
 
 def _show_the_machine(session: Session) -> None:
     facts = {name: value for name, value in session.environment.items() if value is not None}
-    facts["back ends"] = [name for name, is_there in session.back_ends().items() if is_there]
+    facts["back ends"] = [name for name, is_there in session.catalog.back_ends().items() if is_there]
     for name, value in facts.items():
-        print(harmless(f"{name}: {', '.join(value) if isinstance(value, list) else value}"))
+        print(escape_terminal(f"{name}: {', '.join(value) if isinstance(value, list) else value}"))
 
 
 def _try_a_collective(session: Session, size: int) -> bool:
     try:
         answers = session.try_a_collective(size)
     except JobFailedError as error:
-        print(harmless(f"a collective on {size} ranks failed: {error}\n{error.details}"))
+        print(escape_terminal(f"a collective on {size} ranks failed: {error}\n{error.details}"))
         return False
     for rank, (device, backend, is_right) in enumerate(answers):
         print(f"rank {rank} on {device} over {backend}: a sum and a gather came out {'right' if is_right else 'WRONG'}")

@@ -9,19 +9,19 @@ from pydantic import Field
 
 from shardparity.cli.app import app, console, taking
 from shardparity.cli.doctor import TRIAL, examine
-from shardparity.core.errors import UsageError
-from shardparity.core.flags import COMMON_FLAGS, given
-from shardparity.core.memory import GIB, free_memory
-from shardparity.core.qualification import Qualification
-from shardparity.core.recording import recorded
-from shardparity.core.section import FLAGS, Integer, Number, Section
-from shardparity.core.settings import Settings
+from shardparity.config.base import FLAGS, Integer, Number, Section
+from shardparity.config.flags import COMMON_FLAGS, given
+from shardparity.config.settings import Settings
+from shardparity.processes.launch import Launch
 from shardparity.qualify.collecting import collect, parts_left
 from shardparity.qualify.parts import DEFAULT_CHECKPOINT, all_parts
 from shardparity.qualify.summary import conclude
-from shardparity.ranks.launch import Launch
-from shardparity.reporting.text import harmless
-from shardparity.session import Session
+from shardparity.reporting.text import escape_terminal
+from shardparity.results.qualification import Qualification
+from shardparity.results.recording import recorded
+from shardparity.run.session import Session
+from shardparity.system.errors import UsageError
+from shardparity.system.memory import GIB, free_memory
 
 # What one part takes while it runs: mostly a reference process and two ranks, each with a context on the device.
 _CORES, _HOST_BYTES, _DEVICE_BYTES = 2, 8 * GIB, 5 * GIB
@@ -66,7 +66,7 @@ def qualify(
         with Session(settings) as session:
             recording.begin(opening := session.opening(recording.run))
             if opening.remark:
-                print(harmless(opening.remark), flush=True)
+                print(escape_terminal(opening.remark), flush=True)
             run = recording.run
             run.qualification, run.sources = run.qualification or Qualification(), session.sources
             lanes = own.jobs or _fitting_jobs(session)
@@ -85,6 +85,6 @@ def qualify(
 
 def _fitting_jobs(session: Session) -> int:
     room = [len(os.sched_getaffinity(0)) // _CORES, free_memory() // _HOST_BYTES, _MOST_JOBS]
-    if (free := session.free_device_bytes()) is not None:
+    if (free := session.catalog.free_device_bytes(session.settings.device)) is not None:
         room.append(int(free // _DEVICE_BYTES))
     return max(1, min(room))

@@ -11,8 +11,8 @@ import torch
 from shardparity.compare.noise import NUDGED_RUNS
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.standard import AllClose, Calibrated, Standard
-from shardparity.core.calls import unkeyed
-from shardparity.core.errors import UnjudgeableError
+from shardparity.config.call_kinds import unkeyed
+from shardparity.system.errors import UnjudgeableError
 
 # torch.allclose's own defaults, for whichever of the two is not given.
 DEFAULT_ATOL, DEFAULT_RTOL = 1e-8, 1e-5

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.observation import Observation
-from shardparity.compare.verdict import judge
-from shardparity.core.calls import unkeyed
-from shardparity.core.results import Outcome, Verdict
+from shardparity.compare.verdict import decide
+from shardparity.config.call_kinds import unkeyed
+from shardparity.results.result import Outcome, Verdict
 
 
 def judge_device(on_cpu: Baseline, seen: Observation, device: str) -> Verdict:
@@ -16,7 +16,7 @@ def judge_device(on_cpu: Baseline, seen: Observation, device: str) -> Verdict:
     names = [name for name in on_cpu.standards if name in seen.values and unkeyed(name)[1] not in apart]
     wanted = replace(on_cpu.observation, values={name: on_cpu.observation.values[name] for name in names})
     own = replace(seen, values={name: seen.values[name] for name in names})
-    verdict = judge([Baseline(wanted, on_cpu.standards)], [own], None)
+    verdict = decide([Baseline(wanted, on_cpu.standards)], [own])
     if verdict.outcome is not Outcome.MISMATCH:
         return verdict
     return verdict.model_copy(

@@ -8,9 +8,10 @@ import torch
 
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.noise import is_finite
-from shardparity.compare.observation import Fault, Measured, Observation, as_bytes
+from shardparity.compare.observation import Fault, Measured, Observation
 from shardparity.compare.standard import AllClose, Standard
-from shardparity.core.results import Finding
+from shardparity.results.result import Finding
+from shardparity.tensors.digests import as_bytes
 
 
 @dataclass

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from shardparity.compare.mesh import lines_along
 from shardparity.compare.observation import Measured, Observation
-from shardparity.core.calls import names_of, unkeyed
-from shardparity.core.plan import Plan
+from shardparity.config.call_kinds import names_of, unkeyed
+from shardparity.config.plan import Plan
+from shardparity.tensors.mesh import lines_along
 
 _HEAD_AXIS = 1
 _BY_HEAD = re.compile(r"attentions|cache|past_|\.layers\[\d+\]\.(keys|values)")

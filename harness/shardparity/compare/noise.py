@@ -7,11 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shardparity.core.seeds import derive_seed
+from shardparity.system.seeds import derive_seed
 
 NUDGED_RUNS = 2
-# Masks are written into scores as -1e4, -1e9 or the lowest float. Their rounding would swamp the rest.
-MASK_MAGNITUDE = 5e3
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,20 @@
 """What a check sees of a model: named values, flat, on the CPU."""
 
-import dataclasses
-import hashlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import Cache
 
-from shardparity.compare.full_tensor import full_tensor
+from shardparity.tensors.digests import digest
+from shardparity.tensors.flattening import Fact, flatten
+from shardparity.tensors.host import to_host
 
-Fact = str | int | float | bool | None
 # Larger tensors that must be bit-equal travel as a digest, at the price of not knowing where they differ.
 MAX_EXACT_ELEMENTS = 2**17
-_FINGERPRINT_ELEMENTS = 4096
 _SUMS_A_ROW = 4
-OPAQUE = "an opaque "
 
 
 class Fault(str):
@@ -59,7 +54,7 @@ class Observation:
     """The groups of values, by the name that they were flattened under, that this twin was not asked for."""
     elsewhere: set[str] = field(default_factory=set)
     """The values about weights that other ranks hold."""
-    doubt: str | None = None
+    inconclusive_reason: str | None = None
     """Why the check could not have failed, if the check itself found that."""
     parts: list[int] = field(default_factory=list)
     """How many values there were at the end of each part of the check."""
@@ -91,71 +86,3 @@ def main_value(values: Mapping[str, Any]) -> str | None:
     tensors = {name: value.tensor if isinstance(value, Measured) else value for name, value in values.items()}
     floats = [name for name, item in tensors.items() if isinstance(item, torch.Tensor) and item.is_floating_point()]
     return next((name for name in floats if tensors[name].numel() > 1), floats[0] if floats else None)
-
-
-def flatten(tree: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor | Fact]]:
-    """Every leaf under a readable path. Each container's kind and length is a leaf too."""
-    dot = f"{name}." if name else ""
-    kind = f"type({name or 'output'})"
-    if isinstance(tree, torch.Tensor):
-        yield name or "output", to_host(tree)
-    elif isinstance(tree, np.ndarray | np.number) and tree.dtype.kind in "biuf":
-        yield kind, type(tree).__name__
-        yield name or "output", torch.from_numpy(np.array(tree))
-    elif isinstance(tree, torch.dtype | torch.device):
-        # Each rank has a device of its own.
-        yield name or "output", str(tree).partition(":")[0]
-    elif tree is None or isinstance(tree, str | int | float | bool):
-        yield name or "output", tree
-    elif isinstance(tree, list | tuple):
-        yield kind, f"{type(tree).__name__} of {len(tree)}"
-        for index, item in enumerate(tree):
-            yield from flatten(item, f"{name or 'output'}[{index}]")
-    elif (parts := _parts(tree)) is not None:
-        yield kind, type(tree).__name__
-        for key, item in parts.items():
-            yield from flatten(item, f"{dot}{key}")
-    else:
-        yield kind, OPAQUE + type(tree).__name__
-
-
-def _parts(tree: Any) -> Mapping[Any, Any] | None:
-    if isinstance(tree, Mapping):
-        return tree
-    if dataclasses.is_dataclass(tree):
-        return {part.name: getattr(tree, part.name) for part in dataclasses.fields(tree)}
-    if isinstance(tree, Cache) or _holds_tensors(tree):
-        return dict(vars(tree))
-    return None
-
-
-def _holds_tensors(tree: Any) -> bool:
-    if isinstance(tree, torch.nn.Module | type):
-        return False
-    kinds = (torch.Tensor, np.ndarray, float, list, tuple, dict)
-    return any(isinstance(value, kinds) for value in getattr(tree, "__dict__", {}).values())
-
-
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain copy of the whole value, which later changes to the model cannot reach."""
-    tensor = full_tensor(tensor)
-    if tensor.is_meta:
-        return tensor.detach()
-    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
-
-
-def digest(tensor: torch.Tensor) -> str:
-    content = "no data" if tensor.is_meta else hashlib.sha256(as_bytes(tensor).numpy().data).hexdigest()[:16]
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} with digest {content}"
-
-
-def fingerprint(tensor: torch.Tensor) -> str:
-    """Tells tensors apart by an even sample of their elements, which is quick at any size."""
-    flat, step = tensor.detach().reshape(-1), tensor.numel() // _FINGERPRINT_ELEMENTS | 1
-    return f"{flat.numel()} {digest((flat if step == 1 else flat[::step]).cpu())}"
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().reshape(-1)
-    # A single element counts as contiguous whatever its stride, but cannot then be reinterpreted.
-    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from shardparity.compare.noise import MASK_MAGNITUDE
 from shardparity.compare.observation import Measured
 from shardparity.compare.standard import Standard
+from shardparity.tensors.masks import MASK_MAGNITUDE, ordinary
 
 Patterns = dict[str, str]
 _MOST_ROWS_TO_MATCH = 2048
@@ -45,11 +45,6 @@ def nearest_rows(rows: torch.Tensor, among: torch.Tensor, axis: int) -> torch.Te
     """For each slice along the axis, the index of the nearest one in `among`."""
     these, those = (ordinary(each.movedim(axis, 0).reshape(each.shape[axis], -1)) for each in (rows, among))
     return torch.cdist(these, those).argmin(1)
-
-
-def ordinary(tensor: torch.Tensor) -> torch.Tensor:
-    """With zeros for masks, which would outweigh everything else."""
-    return torch.where(tensor.abs() < MASK_MAGNITUDE, tensor, 0).double()
 
 
 def _in_padded_rows(standard: Standard, wanted: Measured, own: torch.Tensor) -> str | None:

@@ -32,14 +32,6 @@ def comparable(dtype: torch.dtype, on_draw: Callable[[], Any], may_draw: bool = 
         yield
 
 
-def reseed(seed: int, device: torch.device) -> None:
-    """`torch.manual_seed` notes its caller's stack for each kind of accelerator, even one that is absent."""
-    if device.type == "cpu":
-        torch.default_generator.manual_seed(seed)
-    else:
-        torch.manual_seed(seed)
-
-
 def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     """In a narrow dtype, buffers are as a plain load leaves them. A model that already has it is left as it is."""
     is_narrow = dtype.itemsize < torch.float32.itemsize

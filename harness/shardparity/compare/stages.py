@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import torch
 
-from shardparity.compare.mesh import lines_along
 from shardparity.compare.observation import Measured, Observation
-from shardparity.core.calls import keyed, unkeyed
-from shardparity.core.plan import Plan
+from shardparity.config.call_kinds import keyed, unkeyed
+from shardparity.config.plan import Plan
+from shardparity.tensors.mesh import lines_along
 
 _LAYER = re.compile(r"[\w.]*(cache|past_)[\w.]*\[\d+\]")
 _WITHIN_A_CACHE = re.compile(r"type\([\w.]*(cache|past_)\w*\.")

@@ -7,10 +7,11 @@ from functools import cached_property
 
 import torch
 
-from shardparity.compare.noise import MASK_MAGNITUDE, Distance, is_finite, noise_of
+from shardparity.compare.noise import Distance, is_finite, noise_of
 from shardparity.compare.observation import Measured
-from shardparity.core.calls import unkeyed
-from shardparity.core.errors import UnjudgeableError
+from shardparity.config.call_kinds import unkeyed
+from shardparity.system.errors import UnjudgeableError
+from shardparity.tensors.masks import MASK_MAGNITUDE
 
 LIMITS = {torch.float32: 10.0, torch.bfloat16: 3.0, torch.float16: 3.0}
 

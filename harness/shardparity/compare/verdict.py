@@ -2,25 +2,60 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.differences import compare
+from shardparity.compare.heads import pool_heads
 from shardparity.compare.observation import Observation
-from shardparity.core.calls import how_to_skip, names_of, unkeyed
-from shardparity.core.errors import some_of
-from shardparity.core.results import Diagnosis, Finding, Outcome, Verdict, kind_of
+from shardparity.compare.stages import excuse_other_stages_caches
+from shardparity.config.call_kinds import how_to_skip, names_of, unkeyed
+from shardparity.config.plan import Plan
+from shardparity.results.failure import Failure
+from shardparity.results.result import Diagnosis, Finding, Outcome, Verdict, kind_of
+from shardparity.system.errors import some_of
 
 MAX_FINDINGS = 20
 _LAYERS = (re.compile(r"(\w*hidden_states)\[(\d+)\]"), re.compile(r" of ([\w.]+?)\.(\d+)\."))
+Diagnose = Callable[[list[Baseline], list[Observation], list[Finding]], Diagnosis]
 
 
-def judge(
+def decide(
     baselines: list[Baseline],
     observations: list[Observation],
-    doubt: str | None,
-    diagnose: Callable[[list[Finding]], Diagnosis] | None = None,
+    lacking_evidence: str | None = None,
+    *,
+    plan: Plan | None = None,
+    device: Verdict | None = None,
+    failure: Failure | None = None,
+    diagnose: Diagnose | None = None,
 ) -> Verdict:
-    """Each rank has the baseline of its own rows. `doubt` says why the split is not evident, if it is not."""
+    """The one place where an outcome is decided. It changes none of its arguments, and needs no process or case.
+
+    Each rank has the baseline of its own rows. `lacking_evidence` says why no split can be seen, if none can. `device`
+    is the verdict on the unsplit model against the CPU. After a `failure`, the observations are of the finished parts.
+    """
+    observations = [replace(seen, values=dict(seen.values), elsewhere=set(seen.elsewhere)) for seen in observations]
+    references, notes = [baseline.observation for baseline in baselines], []
+    if plan and observations and (pooled := pool_heads(plan, references, observations)):
+        notes.append(f"each rank returned its own heads, which were judged side by side: {some_of(pooled)}")
+    if plan and observations and excuse_other_stages_caches(plan, references, observations):
+        notes.append("each stage returned the cache of its own layers")
+    if failure and not observations:
+        return failure.verdict()
+    verdict = _compare(baselines, observations, lacking_evidence, diagnose)
+    verdict.notes += notes
+    if failure:
+        return failure.verdict(verdict if verdict.findings else None)
+    if device:
+        is_to_blame = device.outcome is Outcome.MISMATCH and verdict.outcome is not Outcome.MISMATCH
+        return (device if is_to_blame else verdict).model_copy(update={"device_ratio": device.ratio})
+    return verdict
+
+
+def _compare(
+    baselines: list[Baseline], observations: list[Observation], lacking_evidence: str | None, diagnose: Diagnose | None
+) -> Verdict:
     ranks = [compare(baselines[rank], seen, rank) for rank, seen in enumerate(observations) if not seen.absent]
     failed = [finding for rank in ranks for finding in rank.failed]
     passed = [finding for rank in ranks for finding in rank.passed]
@@ -38,7 +73,7 @@ def judge(
         outcome = Outcome.MISMATCH
         message = str(failed[0]) + (f" ({others} more value{'s' * (others > 1)} wrong)" if others else "")
         message += how_to_skip(_kinds_to_blame(baseline.observation.calls, failed))
-    elif reason := doubt or _own_doubt(observations) or _blindness(baseline, blind, answered=bool(ranks)):
+    elif reason := lacking_evidence or _own_reason(observations) or _blindness(baseline, blind, answered=bool(ranks)):
         outcome, message = Outcome.INCONCLUSIVE, reason
     else:
         outcome, message = Outcome.PASS, ""
@@ -56,7 +91,7 @@ def judge(
         values=sum(not observations[-1].waives(name) for name in baseline.observation.values),
         findings=failed[:MAX_FINDINGS],
         wrong=list(dict.fromkeys(kind_of(finding.value) for finding in failed)),
-        diagnosis=diagnose(failed) if diagnose and failed else None,
+        diagnosis=diagnose(baselines, observations, failed) if diagnose and failed else None,
         blind=_blind_in_every_call(baseline, blind),
         calls=list(observations[-1].calls),
         by_layer=_by_layer([*failed, *passed]) if failed else {},
@@ -91,8 +126,8 @@ def _by_layer(findings: list[Finding]) -> dict[str, float | None]:
     return {}
 
 
-def _own_doubt(observations: list[Observation]) -> str | None:
-    return next((seen.doubt for seen in observations if seen.doubt), None)
+def _own_reason(observations: list[Observation]) -> str | None:
+    return next((seen.inconclusive_reason for seen in observations if seen.inconclusive_reason), None)
 
 
 def _worst(findings: list[Finding]) -> Finding | None:

@@ -1,1 +1,1 @@
-"""The nouns that every layer shares. Nothing here imports torch."""
+"""Holds a path that stored pickles name."""

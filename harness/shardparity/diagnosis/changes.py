@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shardparity.checks.locating import Original
-from shardparity.compare.observation import to_host
-from shardparity.parallelizers.protocol import Shard
-from shardparity.parallelizers.training.weights import Place, plain_name
+from shardparity.tensors.host import to_host
+from shardparity.tensors.locating import Original
+from shardparity.tensors.weights import Place, Shard, plain_name
 
 
 @dataclass

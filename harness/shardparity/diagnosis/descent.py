@@ -9,12 +9,12 @@ from enum import IntEnum
 
 import torch
 
-from shardparity.compare.mesh import groups_of, lines_along
 from shardparity.compare.patterns import Patterns, on_one_rank, patterns_of, sums_up
-from shardparity.core.plan import Plan
-from shardparity.core.results import Diagnosis
+from shardparity.config.plan import Plan
 from shardparity.diagnosis.matching import Match, Runs, best_match
 from shardparity.diagnosis.trace import Call, Episode, Side
+from shardparity.results.result import Diagnosis
+from shardparity.tensors.mesh import groups_of, lines_along
 
 
 class Status(IntEnum):

@@ -7,10 +7,11 @@ import torch
 
 from shardparity.compare.observation import Measured
 from shardparity.compare.padding import padded_positions, padded_rows
-from shardparity.compare.patterns import nearest_rows, ordinary
+from shardparity.compare.patterns import nearest_rows
 from shardparity.compare.standard import Calibrated
-from shardparity.core.errors import UnavailableError
 from shardparity.diagnosis.trace import Call, Episode, Side
+from shardparity.system.errors import UnavailableError
+from shardparity.tensors.masks import ordinary
 
 Select = Callable[[torch.Tensor], torch.Tensor]
 _MOST_PAIRS = 2**22

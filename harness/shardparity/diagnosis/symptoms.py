@@ -9,12 +9,12 @@ from typing import Any
 from torch import nn
 
 from shardparity.compare.baseline import Baseline
-from shardparity.compare.mesh import groups_of
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.patterns import Patterns, first_step_is_right, on_one_rank, patterns_of
-from shardparity.core.errors import one_line, some_of
-from shardparity.core.plan import Plan
-from shardparity.core.results import Diagnosis, Finding
+from shardparity.config.plan import Plan
+from shardparity.results.result import Diagnosis, Finding
+from shardparity.system.errors import one_line, some_of
+from shardparity.tensors.mesh import groups_of
 
 _WORD = re.compile(r"\w+(?:\.\w+)*")
 # An error this many times the usual one is a cause, and not an effect.

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardparity.compare.observation import to_host
-from shardparity.parallelizers.training.weights import local, plain_name
+from shardparity.tensors.host import to_host
+from shardparity.tensors.weights import local, plain_name
 
 # A real model's activations are large, and the reference keeps four runs. Later values go unrecorded.
 MAX_BYTES = 2**29

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardparity.core.seeds import derive_seed
 from shardparity.inputs.batch import Arguments, Form, Request, ragged_mask
 from shardparity.inputs.placeholders import COUNT
+from shardparity.system.seeds import derive_seed
 
 Waveform = NDArray[np.float32]
 RATE = 16_000

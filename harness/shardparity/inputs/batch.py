@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from transformers import PretrainedConfig
 
 from shardparity import compat
+from shardparity.cases.spec import Task
 from shardparity.catalog.recipes import recipe_for
-from shardparity.core.recipe import Recipe
-from shardparity.core.seeds import derive_seed
-from shardparity.core.spec import Task
+from shardparity.config.recipe import Recipe
+from shardparity.system.seeds import derive_seed
 
 # Neither two, three nor four micro-batches divide it.
 ROWS = 5

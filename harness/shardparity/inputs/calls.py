@@ -1,18 +1,23 @@
-"""Makes a check's further calls for one model, from the rows of its table."""
+"""Makes a check's further calls for one model, from the rows of its table.
+
+A fault hides in whatever is never varied, and many need two things at once. So a table's few calls together have every
+variation, and nearly every pair of them. The plain ones come first, so that a failure can be blamed on few kinds.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import nn
 
 from shardparity import compat
+from shardparity.cases.checks import Check
+from shardparity.cases.spec import ModelSpec
 from shardparity.catalog.attention import wants_an_eager_copy
-from shardparity.core.calls import TURNS, VARIED, is_skipped
-from shardparity.core.settings import Settings
-from shardparity.core.spec import ModelSpec
+from shardparity.config.call_kinds import TURNS, VARIED, is_skipped
+from shardparity.config.settings import Settings
 from shardparity.inputs import arguments, reshaping, variations
 from shardparity.inputs.batch import Batch
-from shardparity.inputs.call_tables import TABLES, Row
 from shardparity.inputs.signature import Signature
 from shardparity.inputs.sizes import LONG, Sizes
 from shardparity.inputs.ties import has_a_near_tie, routes
@@ -21,6 +26,15 @@ from shardparity.inputs.variations import Variation
 _TRIES = 5
 # These say which split makes the call, and on what, so they go with both halves of it.
 _MANNERS = ("no-labels", "eager", "frozen", "load")
+
+
+class Row(NamedTuple):
+    rows: int
+    tokens: int
+    variations: str
+    """In the order of applying. `even` makes a target as long as its source, and `switches` flips every flag."""
+    purpose: str = ""
+    """The variation without which the call is not made."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,8 @@ class Call:
 class Calls:
     def __init__(
         self,
-        check: str,
+        check: Check,
+        rows: Sequence[Row],
         model: nn.Module,
         spec: ModelSpec,
         batch: Batch,
@@ -45,13 +60,13 @@ class Calls:
         self.made: list[Call] = []
         self.left_out: dict[str, str] = {}
         self._applied: dict[str, list[Variation]] = {}
-        if check not in TABLES or VARIED in settings.skip_calls:
+        if not rows or VARIED in settings.skip_calls:
             return
         # A user's own inputs come with their labels among them.
         labels = {name: value for name, value in batch.inputs.items() if name == "labels"}
         inputs = {name: value for name, value in batch.inputs.items() if name not in labels}
         batch = replace(batch, inputs=inputs, labels=labels | batch.labels)
-        self._signature = Signature(model, spec, batch, replicas if check == "gradients" else 1)
+        self._signature = Signature(model, spec, batch, replicas if check.trains else 1)
         self._sizes, self._routes = Sizes(self._signature), routes(model)
         self._unpadded = reshaping.with_length(batch, self._signature.tokens)
         self._attention = compat.attention_implementation(model)
@@ -61,11 +76,10 @@ class Calls:
         }
         self._skipped |= set() if settings.extra_outputs else {"output_hidden_states", "output_attentions"}
         self._skipped |= {"autocast"} if settings.dtype == "float32" else set()
-        rows = TABLES[check]
         # Neighbours mostly need the same split, and each further split costs more than its calls.
         for row in rows if turn is None else rows[turn * len(rows) // TURNS : (turn + 1) * len(rows) // TURNS]:
             self._add(row)
-        if check == "forward" and not settings.skip_calls and turn is None:
+        if check.covers_every_argument and not settings.skip_calls and turn is None:
             given = {name for call in self.made for name in call.batch.labelled}
             unmade = (name for name in arguments.unused(self._signature) if name not in given)
             self.left_out = dict.fromkeys(unmade, "no value is made for this argument")

@@ -5,12 +5,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shardparity.core.errors import UsageError, one_line, way_out
-from shardparity.core.files import encoding_of_file
-from shardparity.core.samples import SampleSource
+from shardparity.config.samples import SampleSource
 from shardparity.inputs import table
+from shardparity.system.errors import UsageError, one_line, suggestion
+from shardparity.system.files import encoding_of_file
 
 _BUILDERS = {".json": "json", ".jsonl": "json", ".parquet": "parquet", ".txt": "text"}
+TABLE_SUFFIXES = {*table.SUFFIXES, *_BUILDERS} - {".txt"}
 _FEATURES = {"text": "Value", "image": "Image", "audio": "Audio"}
 
 
@@ -51,7 +52,7 @@ def _open(datasets: Any, source: SampleSource) -> Any:
     if path.is_file():
         suffix = path.suffix.lower()
         if suffix not in _BUILDERS:
-            raise UsageError(f"{path} is no kind of dataset file; {way_out(suffix, [*table.SUFFIXES, *_BUILDERS])}")
+            raise UsageError(f"{path} is no kind of dataset file; {suggestion(suffix, [*table.SUFFIXES, *_BUILDERS])}")
         builder = _BUILDERS[suffix]
         pattern = glob.escape(str(path.absolute()))
         return datasets.load_dataset(builder, data_files=pattern, streaming=True, **_as_saved(path, builder))
@@ -74,7 +75,7 @@ def _choose_split(loaded: Any, source: SampleSource) -> Any:
         return loaded
     name = source.split or next(iter(loaded))
     if name not in loaded:
-        raise UsageError(f"the dataset {source.dataset} has no split '{name}'; {way_out(name, map(str, loaded))}")
+        raise UsageError(f"the dataset {source.dataset} has no split '{name}'; {suggestion(name, map(str, loaded))}")
     return loaded[name]
 
 
@@ -96,4 +97,6 @@ def _choose_column(source: SampleSource, kind: str, columns: list[str], suitable
         return alike[0]
     if not source.column and len(suitable) == 1:
         return suitable[0]
-    raise UsageError(f"the dataset {source.dataset} has no column '{wanted}'; set column: {way_out(wanted, columns)}")
+    raise UsageError(
+        f"the dataset {source.dataset} has no column '{wanted}'; set column: {suggestion(wanted, columns)}"
+    )

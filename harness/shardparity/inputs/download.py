@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 
 import requests
 
-from shardparity.core.errors import UsageError
-from shardparity.core.files import write_atomically
-from shardparity.core.samples import SampleSource
+from shardparity.config.samples import SampleSource
+from shardparity.system.errors import UsageError
+from shardparity.system.files import write_atomically
+from shardparity.system.retries import attempts
 
 _WORTH_RETRYING = {408, 429, 500, 502, 503, 504}
 _FIRST_PAUSE_SECONDS = 0.25
@@ -47,8 +48,7 @@ def _cache_folder() -> Path:
 
 def _download(url: str, source: SampleSource) -> bytes:
     cause = ""
-    for attempt in range(source.retries + 1):
-        time.sleep(_FIRST_PAUSE_SECONDS * (2**attempt - 1))
+    for _ in attempts(source.retries, _FIRST_PAUSE_SECONDS):
         try:
             return _attempt(url, source)
         except requests.HTTPError as error:

@@ -10,9 +10,9 @@ import torch
 from PIL import Image, ImageDraw
 from torch.nn.functional import pad
 
-from shardparity.core.seeds import derive_seed
 from shardparity.inputs.batch import Arguments, Form, Request, ragged_mask
 from shardparity.inputs.placeholders import COUNT
+from shardparity.system.seeds import derive_seed
 
 _SIZE_WHERE_ANY_WILL_DO = (40, 56)
 # For networks that halve a picture many times.

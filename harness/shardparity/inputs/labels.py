@@ -2,8 +2,8 @@
 
 import torch
 
-from shardparity.core.recipe import Drawn
-from shardparity.core.spec import Task
+from shardparity.cases.spec import Task
+from shardparity.config.recipe import Drawn
 from shardparity.inputs import audio, others, placeholders, regions, text
 from shardparity.inputs.batch import IGNORED, Arguments, Request, ragged_mask
 

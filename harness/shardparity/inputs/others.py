@@ -2,11 +2,11 @@
 
 import torch
 
-from shardparity.core.errors import UsageError
-from shardparity.core.recipe import Drawn, Size
-from shardparity.core.spec import Task
+from shardparity.cases.spec import Task
+from shardparity.config.recipe import Drawn, Size
 from shardparity.inputs import image
 from shardparity.inputs.batch import Arguments, Request, ragged_mask
+from shardparity.system.errors import UsageError
 
 _POINTS = 2
 

@@ -9,11 +9,11 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from shardparity.core.errors import UsageError, one_line
-from shardparity.core.samples import Samples
-from shardparity.core.spec import ModelSpec, Task
+from shardparity.cases.spec import ModelSpec, Task
+from shardparity.config.samples import Samples
 from shardparity.inputs import samples, text
 from shardparity.inputs.batch import Arguments, Request
+from shardparity.system.errors import UsageError, one_line
 
 MAX_TOKENS = 128
 _PAIRED = {

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from shardparity.core.errors import UsageError
-from shardparity.core.files import decode_text, fixture_path, read_bytes, require_no_pointer
-from shardparity.core.samples import Samples, SampleSource
+from shardparity.config.samples import Samples, SampleSource
 from shardparity.inputs import audio, image
-from shardparity.inputs.dataset import read_column
+from shardparity.inputs.dataset import TABLE_SUFFIXES, read_column
 from shardparity.inputs.download import fetch, shown
+from shardparity.system.errors import UsageError
+from shardparity.system.files import decode_text, fixture_path, read_bytes, require_no_pointer
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_AUDIO_SECONDS = 10
-_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 _CLIP_SECONDS = (1.5, 1.0, 1.25, 0.7, 0.9)
 
 
@@ -57,11 +56,11 @@ def _exactly(count: int, found: list[Any], kind: str) -> list[Any]:
 
 def _items(sources: tuple[SampleSource, ...], kind: str) -> Iterator[tuple[str, Any]]:
     for source in sources:
-        if kind == "text" and source.url and Path(shown(source.url)).suffix.lower() in _TABLES:
+        if kind == "text" and source.url and Path(shown(source.url)).suffix.lower() in TABLE_SUFFIXES:
             raise UsageError(
                 f"{shown(source.url)} is a table, whose lines are no samples; download it, and name the file"
             )
-        if kind == "text" and source.file and Path(source.file).suffix.lower() in _TABLES:
+        if kind == "text" and source.file and Path(source.file).suffix.lower() in TABLE_SUFFIXES:
             yield from _items((SampleSource(dataset=source.file),), kind)
         elif source.file:
             yield source.file, read_bytes(Path(source.file), MAX_FILE_BYTES)

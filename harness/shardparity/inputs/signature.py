@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig
 
-from shardparity.core.spec import ModelSpec
+from shardparity.cases.spec import ModelSpec
 from shardparity.inputs import reshaping, text
 from shardparity.inputs.batch import Batch, Request
 

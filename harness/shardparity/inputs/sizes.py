@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from shardparity import compat
-from shardparity.core.spec import Task
+from shardparity.cases.spec import Task
 from shardparity.inputs import reshaping
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.signature import Signature, is_float

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from shardparity.core.errors import UsageError
-from shardparity.core.files import encoding_of_file, require_no_pointer
+from shardparity.system.errors import UsageError
+from shardparity.system.files import encoding_of_file, require_no_pointer
 
 SUFFIXES = (".csv", ".tsv")
 _SEPARATORS = ",;\t|"

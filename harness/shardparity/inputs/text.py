@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from shardparity.cases.spec import Task
 from shardparity.catalog.shrinking.rotary import is_dynamic
-from shardparity.core.spec import Task
 from shardparity.inputs.batch import Arguments, Request, ragged_mask
 
 CHOICES = 3

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from shardparity import compat
-from shardparity.catalog.steadying import batch_norms, routers
-from shardparity.core.spec import Task
+from shardparity.cases.spec import Task
+from shardparity.catalog.determinism import batch_norms, routers
 from shardparity.inputs import arguments, derived, reshaping
 from shardparity.inputs.batch import IGNORED, Batch
 from shardparity.inputs.signature import Signature, is_float

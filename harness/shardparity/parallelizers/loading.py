@@ -2,23 +2,21 @@
 
 import inspect
 from collections.abc import Mapping
-from importlib import import_module
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import Any
 
-from shardparity.core.errors import UsageError, nearest, one_line
-from shardparity.core.importing import load_attribute
+from shardparity.config.parallelizers import SHIPPED
 from shardparity.parallelizers.plain_function import PlainFunction
-from shardparity.parallelizers.through_registry import OwnRegistry, ThroughRegistry
+from shardparity.parallelizers.through_registry import OwnRegistry
+from shardparity.system.errors import UsageError, nearest, one_line
+from shardparity.system.importing import load_attribute
 
 ENTRY_POINTS = "shardparity.parallelizers"
-ADAPTERS = {"transformers": "Transformers", "torch-tracer": "TorchTracer", "deepspeed": "DeepSpeed"}
 
 
 def load_parallelizer(name: str) -> Any:
     """An object with the protocol's methods."""
-    if name == "builtin":
-        return ThroughRegistry()
     return as_parallelizer(name, load_attribute(name) if ":" in name else _by_name(name))
 
 
@@ -47,8 +45,8 @@ def _splits(found: Any) -> bool:
 
 
 def _by_name(name: str) -> Any:
-    if name in ADAPTERS:
-        return getattr(import_module(f"{__package__}.adapters.{name.replace('-', '_')}"), ADAPTERS[name])
+    if name in SHIPPED:
+        return resolve_name(SHIPPED[name].target)
     installed = entry_points(group=ENTRY_POINTS)
     targets = {point.value: point for point in installed.select(name=name)}
     if len(targets) > 1:
@@ -58,7 +56,7 @@ def _by_name(name: str) -> Any:
             return point.load()
         except Exception as error:
             raise UsageError(f"loading '{name}' from {target} raised {one_line(error)}; mend that package") from None
-    known = ["builtin", *ADAPTERS, *sorted(installed.names)]
+    known = [*SHIPPED, *sorted(installed.names)]
     match = nearest(name, known)
     advice = f"did you mean '{match}'?" if match else f"use {', '.join(known)}, or name your own as module:attribute"
     raise UsageError(f"unknown parallelizer '{name}'; {advice}")

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardparity.core.errors import UsageError
-from shardparity.core.plan import Plan
+from shardparity.config.plan import Plan
+from shardparity.system.errors import UsageError
 
 # Every new process group leaks threads, so a mesh lives as long as the world that it was cut from.
 _MESHES: WeakKeyDictionary[dist.ProcessGroup, dict[str, DeviceMesh]] = WeakKeyDictionary()

@@ -8,13 +8,13 @@ from torch import nn
 
 from shardparity import compat
 from shardparity.catalog.copying import copy_of
-from shardparity.core.errors import PlanError, UsageError
-from shardparity.core.plan import Plan
-from shardparity.core.training import Training
+from shardparity.config.plan import Plan
+from shardparity.config.training import Training
 from shardparity.parallelizers.builtin import BuiltinParallelizer
 from shardparity.parallelizers.mesh import join_world, mesh_for
 from shardparity.parallelizers.protocol import Context, Parallelizer
 from shardparity.parallelizers.training.trainer import Trainer
+from shardparity.system.errors import PlanError, UsageError
 
 
 class PipelinedModel:

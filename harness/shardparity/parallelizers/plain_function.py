@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torch import nn
 
-from shardparity.core.errors import UsageError
 from shardparity.parallelizers.protocol import Context
+from shardparity.system.errors import UsageError
 
 
 class PlainFunction:

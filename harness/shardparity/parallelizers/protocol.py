@@ -1,6 +1,6 @@
 """What a parallelizer is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardparity.core.plan import Plan
+from shardparity.config.plan import Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,17 +30,6 @@ class Context:
     """The user's arguments for `parallelize`."""
 
 
-@dataclass(frozen=True)
-class Shard:
-    """Which part of an unsplit weight a plain tensor holds. Any entries past `indices` are padding."""
-
-    name: str
-    """The weight's name in the unsplit model."""
-    axis: int | None = None
-    """None for all of it."""
-    indices: Sequence[int] = ()
-
-
 @runtime_checkable
 class Parallelizer(Protocol):
     """Every rank calls each method, with an equal model.
@@ -50,6 +39,7 @@ class Parallelizer(Protocol):
 
     - `declines(model, plan) -> str | None`. A reason makes the case `unsupported`, which an exception never does.
       It is asked in one process, before any rank starts.
+    - `answers_on_every_stage = True` makes it a mismatch if an early stage of a pipeline returns None.
     - `unsupported_checks`, from the name of a check to the reason.
     - `shards(model, context)`, from names in the split model's `named_parameters()` to `Shard`s.
     - `save_pretrained(model, folder, context)`, its own way to save a split model for plain `from_pretrained`.

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from shardparity.catalog import classes
-from shardparity.core.errors import UnavailableError, UsageError, way_out
-from shardparity.core.importing import note_registering_module
 from shardparity.parallelizers.pipelined import PipelinedModel
+from shardparity.system.errors import UnavailableError, UsageError, suggestion
+from shardparity.system.importing import note_registering_module
 
 Class = TypeVar("Class", bound=type)
 _REQUIRED = ("from_transformers", "parallelize", "deparallelize")
@@ -50,7 +50,7 @@ def model_pairs(
     names = [model_types] if isinstance(model_types, str) else model_types
     for model_type in known if names is None else names:
         if model_type not in known:
-            raise UsageError(f"unknown model type '{model_type}'; {way_out(model_type, known)[:200]}")
+            raise UsageError(f"unknown model type '{model_type}'; {suggestion(model_type, known)[:200]}")
         for spec in known[model_type]:
             try:
                 pretrained = classes.load_class(spec.class_name)

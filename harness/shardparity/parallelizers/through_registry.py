@@ -6,14 +6,16 @@ from typing import Any
 from torch import nn
 
 from shardparity import compat
-from shardparity.core.errors import UsageError
-from shardparity.core.plan import Plan
+from shardparity.config.plan import Plan
 from shardparity.parallelizers.pipelined import PipelinedModel
 from shardparity.parallelizers.protocol import Context, reason_to_decline
 from shardparity.parallelizers.registry import pipelined_class, use_class
+from shardparity.system.errors import UsageError
 
 
 class ThroughRegistry:
+    answers_on_every_stage = True
+
     def declines(self, model: nn.Module, plan: Plan) -> str | None:
         pipelined = pipelined_class(type(model))
         # A class with a parallelize() of its own may not use the parallelizer that it inherits.
@@ -40,6 +42,8 @@ class ThroughRegistry:
 
 class OwnRegistry(ThroughRegistry):
     """A user's dict from pretrained to pipelined classes. No generated class stands in for one that it lacks."""
+
+    answers_on_every_stage = False
 
     def __init__(self, name: str, pairs: Mapping[Any, Any]) -> None:
         if not pairs:

@@ -8,13 +8,13 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from shardparity.core.qualification import FaultRecord, Qualification, margins_of
-from shardparity.core.results import Result
-from shardparity.core.run import Run
-from shardparity.core.settings import DTYPES
+from shardparity.config.settings import DTYPES
 from shardparity.qualify.lanes import Ended, run_side_by_side
 from shardparity.qualify.parts import Found, Part, Skipped
-from shardparity.reporting.text import harmless, headline
+from shardparity.reporting.text import escape_terminal, headline
+from shardparity.results.qualification import FaultRecord, Qualification, margins_of
+from shardparity.results.result import Result
+from shardparity.results.run_file import Run
 
 
 def collect(
@@ -36,7 +36,7 @@ def collect(
             for part, news in all_news:
                 line = _take(run, record, part.name, news)
                 if line:
-                    console.print(Text(harmless(line)), soft_wrap=True)
+                    console.print(Text(escape_terminal(line)), soft_wrap=True)
                 if isinstance(news, Ended):
                     save()
     finally:

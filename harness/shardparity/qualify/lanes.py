@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from shardparity.core import leftovers
-from shardparity.core.errors import UsageError
 from shardparity.qualify.parts import Found, Part
+from shardparity.system import cleanup
+from shardparity.system.errors import UsageError
 
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
@@ -52,7 +52,7 @@ class _Lane:
         # In a group of its own, so that Ctrl-C reaches the main process alone, which saves what has been found.
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0)
         theirs.close()
-        leftovers.hold(self._process.pid)
+        cleanup.hold(self._process.pid)
         self.connection.send(arguments)
         self.begin(part)
 
@@ -73,7 +73,7 @@ class _Lane:
         """Its own janitor removes the ranks and folders that it leaves."""
         self._process.kill()
         self._process.wait()
-        leftovers.release(self._process.pid)
+        cleanup.release(self._process.pid)
         self.connection.close()
 
 

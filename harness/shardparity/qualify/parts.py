@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from shardparity.core.calls import VARIED
-from shardparity.core.case import Case
-from shardparity.core.errors import UsageError
-from shardparity.core.qualification import BAD_DEVICE, FaultRecord
-from shardparity.core.results import Outcome, Result
-from shardparity.core.settings import DTYPES, Settings
+from shardparity.cases.case import Case
+from shardparity.config.call_kinds import VARIED
+from shardparity.config.settings import DTYPES, Settings
 from shardparity.reporting.text import explanation
+from shardparity.results.qualification import BAD_DEVICE, FaultRecord
+from shardparity.results.result import Outcome, Result
+from shardparity.run.session import Session
 from shardparity.selftest.faults import Fault, planted_faults
 from shardparity.selftest.report import DEFAULT_TIMEOUT
 from shardparity.selftest.trial import Bench, Trial
-from shardparity.session import Session
+from shardparity.system.errors import UsageError
 
 DEFAULT_CHECKPOINT = "distilbert/distilgpt2"
 _SHARDS = 2

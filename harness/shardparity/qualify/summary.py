@@ -7,12 +7,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shardparity.core.errors import some_of
-from shardparity.core.qualification import Extreme, FaultRecord, Margin, Qualification
-from shardparity.core.run import Run
-from shardparity.core.settings import DTYPES
-from shardparity.reporting.text import explanation, harmless, headline, tally
+from shardparity.config.settings import DTYPES
+from shardparity.reporting.text import escape_terminal, explanation, headline, tally
+from shardparity.results.qualification import Extreme, FaultRecord, Margin, Qualification
+from shardparity.results.run_file import Run
 from shardparity.selftest.report import are_enough_named
+from shardparity.system.errors import some_of
 
 
 def conclude(console: Console, run: Run, left: Sequence[str]) -> int:
@@ -20,7 +20,7 @@ def conclude(console: Console, run: Run, left: Sequence[str]) -> int:
     record = run.qualification or Qualification()
 
     def say(line: str, style: str = "") -> None:
-        console.print(Text(harmless(line), style), soft_wrap=True)
+        console.print(Text(escape_terminal(line), style), soft_wrap=True)
 
     failures = {f"{r.outcome}: {headline(r)}, {r.dtype}": explanation(r) for r in run.results if not r.expected}
     failures |= {f"{f.verdict}: fault {f.name} in {f.dtype}": f.message for f in record.faults if not f.is_sound}
@@ -64,4 +64,8 @@ def _table(margins: Sequence[Margin]) -> Table:
 
 
 def _cell(extreme: Extreme | None) -> Text:
-    return Text.assemble(f"{extreme.ratio:.3g} ", (harmless(extreme.of), "dim")) if extreme else Text("not measured")
+    return (
+        Text.assemble(f"{extreme.ratio:.3g} ", (escape_terminal(extreme.of), "dim"))
+        if extreme
+        else Text("not measured")
+    )

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from shardparity.core.results import Outcome, Result
-from shardparity.core.run import Run
+from shardparity.results.result import Outcome, Result
+from shardparity.results.run_file import Run
 
 Pair = tuple[Result, Result]
 # The order of a sum alone moves a ratio near 1 by a factor of two or so.

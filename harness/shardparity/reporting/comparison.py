@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from shardparity.core.run import Run
 from shardparity.reporting.changes import Change, Kind, changes_between, environment_changes
-from shardparity.reporting.text import harmless, headline, tally
+from shardparity.reporting.text import escape_terminal, headline, tally
+from shardparity.results.run_file import Run
 
 # A job summary may not be larger than 1 MiB.
 _MOST_IN_MARKDOWN = 50
@@ -39,7 +39,7 @@ def terminal_text(old: Run, new: Run, changes: Sequence[Change]) -> str:
     lines += [
         f"{change.kind}: {subject(change)}: {change.detail}" for change in changes if change.kind is not Kind.ADDED
     ]
-    return harmless("\n".join([*(" ".join(line.split()) for line in lines), verdict_line(changes)]))
+    return escape_terminal("\n".join([*(" ".join(line.split()) for line in lines), verdict_line(changes)]))
 
 
 def by_hardware(runs: Sequence[Run]) -> dict[str, list[Run]]:
@@ -96,6 +96,6 @@ def _section(label: str, runs: list[Run]) -> Iterator[str]:
 
 def _code(text: str) -> str:
     """Within a code span nothing is markup, a link or a mention. Its fence outruns the backticks in it."""
-    text = harmless(" ".join(text.split()))[:_MOST_CHARACTERS]
+    text = escape_terminal(" ".join(text.split()))[:_MOST_CHARACTERS]
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}"

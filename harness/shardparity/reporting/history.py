@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC
@@ -11,9 +10,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardparity.core.errors import UsageError, one_line
-from shardparity.core.files import write_atomically
-from shardparity.core.run import Run
+from shardparity.results.run_file import Run
+from shardparity.system.errors import UsageError, one_line
+from shardparity.system.files import write_atomically
+from shardparity.system.retries import attempts
 
 Answer = TypeVar("Answer")
 RETRIES = 3
@@ -109,8 +109,7 @@ class History:
         return bytes(self._patiently("read", lambda: self._files.cat_file(path)))
 
     def _patiently(self, verb: str, action: Callable[[], Answer]) -> Answer:
-        for attempt in range(RETRIES + 1):
-            time.sleep(FIRST_PAUSE_SECONDS * (2**attempt - 1))
+        for _ in attempts(RETRIES, FIRST_PAUSE_SECONDS):
             try:
                 return action()
             except Exception as error:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from shardparity.core.coverage import NO_EXPERTS, Coverage, TensorCoverage
-from shardparity.core.spec import ModelSpec, Source
-from shardparity.reporting.text import harmless
+from shardparity.cases.coverage import NO_EXPERTS, Coverage, TensorCoverage
+from shardparity.cases.spec import ModelSpec, Source
+from shardparity.reporting.text import escape_terminal
 
 
 def print_coverage(found: Iterable[Coverage], wants_json: bool) -> None:
@@ -15,14 +15,14 @@ def print_coverage(found: Iterable[Coverage], wants_json: bool) -> None:
     for coverage in found:
         every.append(_as_json(coverage))
         if not wants_json:
-            print(harmless("\n".join(_family_lines(coverage))), flush=True)
+            print(escape_terminal("\n".join(_family_lines(coverage))), flush=True)
     covered = sum(each["covered"] for each in every)
     print(json.dumps(every, indent=1) if wants_json else f"{len(every)} listed, {covered} covered")
 
 
 def print_policies(policies: Sequence[tuple[str, Mapping[str, Sequence[str]]]], wants_json: bool) -> None:
     lines = (line for policy in policies for line in _policy_lines(*policy))
-    print(json.dumps(dict(policies), indent=1) if wants_json else harmless("\n".join(lines)))
+    print(json.dumps(dict(policies), indent=1) if wants_json else escape_terminal("\n".join(lines)))
 
 
 def _family_lines(coverage: Coverage) -> Iterator[str]:

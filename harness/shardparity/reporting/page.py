@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from string import Template
 from typing import Any
 
-from shardparity.core.files import fixture_path
-from shardparity.core.results import Outcome, Result
-from shardparity.core.run import Run
+from shardparity.config.parallelizers import DEFAULT_PARALLELIZER
 from shardparity.reporting.changes import Kind, environment_changes
 from shardparity.reporting.comparison import by_hardware, latest_changes, subject, verdict_line
 from shardparity.reporting.text import explanation, model_label, outcome_label, plan_label, tally
+from shardparity.results.result import Outcome, Result
+from shardparity.results.run_file import Run
+from shardparity.system.files import fixture_path
 
 MOST_NIGHTS = 30
 _MOST_CHARACTERS = 6000
@@ -73,7 +74,7 @@ def _night(run: Run) -> dict[str, Any]:
 def _result(result: Result, nights: list[Result | None]) -> dict[str, Any]:
     row = {
         "model": model_label(result),
-        "plan": " ".join([plan_label(result), *[result.parallelizer] * (result.parallelizer != "builtin")]),
+        "plan": " ".join([plan_label(result), *[result.parallelizer] * (result.parallelizer != DEFAULT_PARALLELIZER)]),
         "check": " ".join(
             filter(None, [result.check, result.variant, result.dtype if result.dtype != "float32" else ""])
         ),

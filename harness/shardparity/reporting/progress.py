@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from shardparity.core.case import Case
-from shardparity.core.results import Result
+from shardparity.cases.case import Case
 from shardparity.reporting.summary import colour
-from shardparity.reporting.text import harmless, headline, outcome_label
+from shardparity.reporting.text import escape_terminal, headline, outcome_label
+from shardparity.results.result import Result
 
 
 class Progress:
@@ -20,15 +20,17 @@ class Progress:
 
     @contextlib.contextmanager
     def running(self, case: Case) -> Iterator[None]:
-        with self._console.status(Text(harmless(f"{case.spec}, {case.plan}, {case.check}"))):
+        with self._console.status(Text(escape_terminal(f"{case.spec}, {case.plan}, {case.check}"))):
             yield
 
     def finished(self, result: Result) -> None:
         # Held back until now, so that a call which the first case refuses prints its one line and no more.
         for line in self._header:
-            self._console.print(Text(harmless(line)), soft_wrap=True)
+            self._console.print(Text(escape_terminal(line)), soft_wrap=True)
         self._header, self._done = [], self._done + 1
         counter = f"[{self._done:{len(str(self._total))}}/{self._total}] "
         outcome = (f"{outcome_label(result):<8}", colour(result))
         seconds = (f" ({result.seconds:.1f} s)", "dim")
-        self._console.print(Text.assemble(counter, outcome, " ", harmless(headline(result)), seconds), soft_wrap=True)
+        self._console.print(
+            Text.assemble(counter, outcome, " ", escape_terminal(headline(result)), seconds), soft_wrap=True
+        )

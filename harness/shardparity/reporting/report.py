@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardparity.core.errors import UsageError
-from shardparity.core.files import explain_unwritable, write_atomically
-from shardparity.core.run import Run
 from shardparity.reporting.comparison import markdown
 from shardparity.reporting.page import page
+from shardparity.results.run_file import Run
+from shardparity.system.errors import UsageError
+from shardparity.system.files import explain_unwritable, write_atomically
 
 _FORMATS = {".html": page, ".htm": page, ".md": markdown}
 _BEGINNING = re.compile(rb"## shardparity on `|<!doctype html>.*<title>shardparity report</title>", re.DOTALL)

@@ -8,13 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shardparity.core.errors import some_of
-from shardparity.core.expectations import Expectations
-from shardparity.core.results import Outcome, Result
-from shardparity.core.run import Run
 from shardparity.reporting.text import (
+    escape_terminal,
     explanation,
-    harmless,
     headline,
     model_label,
     outcome_label,
@@ -22,6 +18,10 @@ from shardparity.reporting.text import (
     tally,
     unmatched_warning,
 )
+from shardparity.results.expectations import Expectations
+from shardparity.results.result import Outcome, Result
+from shardparity.results.run_file import Run
+from shardparity.system.errors import some_of
 
 # Past this many classes the table has one row a family, to stay readable at a glance.
 MAX_CLASS_ROWS = 30
@@ -42,7 +42,7 @@ def print_summary(console: Console, run: Run, expectations: Expectations, explai
     for result in results:
         if explain_failures and not result.expected:
             console.print(
-                Text(harmless(f"\n{outcome_label(result)}: {headline(result)}"), colour(result)),
+                Text(escape_terminal(f"\n{outcome_label(result)}: {headline(result)}"), colour(result)),
                 soft_wrap=True,
             )
             console.print(Text("  " + explanation(result).replace("\n", "\n  ")), soft_wrap=True)
@@ -53,7 +53,7 @@ def print_summary(console: Console, run: Run, expectations: Expectations, explai
     unproven = "" if passed or not all(result.expected for result in results) else ": nothing was proven"
     style = "bold green" if run.exit_status == 0 else "bold red"
     console.print(Text(f"\n{tally(results)}{unproven}", style), soft_wrap=True)
-    console.print(Text(harmless(f"run file: {run.path}")), soft_wrap=True)
+    console.print(Text(escape_terminal(f"run file: {run.path}")), soft_wrap=True)
 
 
 def _table(results: Sequence[Result]) -> Table:
@@ -71,7 +71,7 @@ def _table(results: Sequence[Result]) -> Table:
         table.add_column(heading, no_wrap=True)
     for (label, plan), row in rows.items():
         cells = (_cell([result for result in row if result.check == check]) for check in checks)
-        table.add_row(Text(harmless(label)), Text(harmless(plan)), *cells, _largest_share(row))
+        table.add_row(Text(escape_terminal(label)), Text(escape_terminal(plan)), *cells, _largest_share(row))
     return table
 
 
@@ -101,6 +101,6 @@ def _print_remarks(console: Console, results: Sequence[Result]) -> None:
     ordered = sorted(remarks.items(), key=lambda remark: remark[0].startswith("note"))
     for line, models in ordered[:MAX_NOTES]:
         others = f" and {len(models) - 1} more" if len(models) > 1 else ""
-        console.print(Text(harmless(f"{line} [{next(iter(models))}{others}]")), soft_wrap=True)
+        console.print(Text(escape_terminal(f"{line} [{next(iter(models))}{others}]")), soft_wrap=True)
     if len(remarks) > MAX_NOTES:
         console.print(f"{len(remarks) - MAX_NOTES} more notes are in the run file.")

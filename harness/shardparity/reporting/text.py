@@ -5,18 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from shardparity.core.errors import some_of
-from shardparity.core.expectations import Expectations
-from shardparity.core.plan import compact
-from shardparity.core.results import Diagnosis, Finding, Outcome, Result
-from shardparity.core.run import Run
+from shardparity.config.plan import compact
+from shardparity.results.expectations import Expectations
+from shardparity.results.result import Diagnosis, Finding, Outcome, Result
+from shardparity.results.run_file import Run
+from shardparity.system.errors import some_of
 
 SHOWN_FINDINGS = 6
 SHOWN_CHANGES = 4
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def harmless(text: str) -> str:
+def escape_terminal(text: str) -> str:
     """Names and error text come from the code under test, and must not drive the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
@@ -52,7 +52,7 @@ def explanation(result: Result) -> str:
     lines += [
         f"{label}: {text}" for label, text in (("repeat with", result.command), ("script", result.script)) if text
     ]
-    return harmless("\n".join(lines))
+    return escape_terminal("\n".join(lines))
 
 
 def _varied(findings: Sequence[Finding]) -> list[Finding]:
@@ -105,6 +105,6 @@ def unmatched_warning(expectations: Expectations, run: Run) -> str | None:
     if not entries:
         return None
     count = "1 entry matches" if len(entries) == 1 else f"{len(entries)} entries match"
-    return harmless(
+    return escape_terminal(
         f"warning: in {expectations.name}, {count} nothing in this run: {some_of([each.case[0] for each in entries])}"
     )

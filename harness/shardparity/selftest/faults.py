@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
-from shardparity.core.errors import UsageError, way_out
-from shardparity.core.files import read_fixture
-from shardparity.core.section import Section
+from shardparity.config.base import Section
+from shardparity.system.errors import UsageError, suggestion
+from shardparity.system.files import read_fixture
 
 _PLANTED = "shardparity.selftest.planted."
 
@@ -39,7 +39,7 @@ def planted_faults(names: Sequence[str] = ()) -> list[Fault]:
     table = read_fixture("faults.toml")
     for name in names:
         if name not in table["faults"]:
-            raise UsageError(f"there is no planted fault '{name}'; {way_out(name, table['faults'])}")
+            raise UsageError(f"there is no planted fault '{name}'; {suggestion(name, table['faults'])}")
     return [
         Fault.parse(row | {"name": name, "host": table["hosts"][row["host"]]}, "faults.toml")
         for name, row in table["faults"].items()

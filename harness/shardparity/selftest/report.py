@@ -6,11 +6,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from shardparity.core.flags import given
-from shardparity.core.recording import Recording
-from shardparity.core.section import FLAGS
-from shardparity.core.settings import Settings
-from shardparity.reporting.text import environment_line, explanation, harmless
+from shardparity.config.base import FLAGS
+from shardparity.config.flags import given
+from shardparity.config.settings import Settings
+from shardparity.reporting.text import environment_line, escape_terminal, explanation
+from shardparity.results.recording import Recording
 from shardparity.selftest.faults import planted_faults
 from shardparity.selftest.trial import Bench, Trial
 
@@ -28,7 +28,7 @@ def run_selftest(console: Console, names: Sequence[str], flags: dict[str, Any], 
         with console.status(fault.name):
             trials.append(bench.try_fault(fault))
         if len(trials) == 1:
-            console.print(Text(harmless(environment_line(bench.environment, settings.dtype, settings.seed))))
+            console.print(Text(escape_terminal(environment_line(bench.environment, settings.dtype, settings.seed))))
             console.print(_ROW.format("fault", "report", "shardparity", "allclose", "named"), style="bold")
         _print_row(console, trials[-1])
         if recording:
@@ -54,7 +54,7 @@ def _print_row(console: Console, trial: Trial) -> None:
         fault.name, fault.report, verdict, trial.allclose, f"({fault.faint})" if trial.is_excused else named
     )
     style = "" if trial.is_caught else "yellow" if trial.is_excused else "bold red"
-    console.print(Text(harmless(row.rstrip()), style), soft_wrap=True)
+    console.print(Text(escape_terminal(row.rstrip()), style), soft_wrap=True)
     if trial.is_broken:
         console.print(Text(f"  the planted code did not run: {explanation(last)}"), soft_wrap=True)
     elif trial.control and not trial.is_caught:

@@ -1,15 +1,20 @@
 """Takes one planted fault through the ordinary checks. They are told its parallelizer's name and nothing else."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shardparity.core.expectations import fits
-from shardparity.core.results import Outcome, Result
-from shardparity.core.settings import Settings
-from shardparity.ranks.postmortem import JobFailedError
+from shardparity.config.settings import Settings
+from shardparity.processes.postmortem import JobFailedError
+from shardparity.processes.remote import Remote
+from shardparity.results.expectations import fits
+from shardparity.results.result import Outcome, Result
+from shardparity.run.session import Session
 from shardparity.selftest.faults import Fault, full_name
-from shardparity.session import Session
 
+if TYPE_CHECKING:
+    from shardparity.selftest.usual_test import UsualTest
+
+_USUAL_TEST: "Remote[UsualTest]" = Remote("shardparity.selftest.usual_test:UsualTest")
 _CATCHES = (Outcome.MISMATCH, Outcome.ERROR, Outcome.TIMEOUT)
 
 
@@ -90,6 +95,6 @@ class Bench:
 def _usual_test(session: Session, fault: Fault) -> str:
     case = session.select(full_name(fault.host.model)).cases[0]
     try:
-        return "missed" if all(session.on_ranks(".selftest.usual_test:passes", case)) else "caught"
+        return "missed" if all(session.on_ranks(_USUAL_TEST, lambda test: test.passes(), case)) else "caught"
     except JobFailedError as error:
         return error.outcome

@@ -6,16 +6,17 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from shardparity.core.errors import ParityWarning, UsageError
-from shardparity.core.plan import Plan
-from shardparity.core.results import Outcome
-from shardparity.reporting.text import harmless, headline, tally
+from shardparity.config.parallelizers import DEFAULT_PARALLELIZER
+from shardparity.config.plan import Plan
+from shardparity.reporting.text import escape_terminal, headline, tally
+from shardparity.results.result import Outcome
+from shardparity.system.errors import ParityWarning, UsageError
 from shardparity.testing.cases import ParityCase, PlanLike, failure_text, make_cases, results_of
 
 
 def assert_parity(
     model: Any,
-    parallelizer: Any = "builtin",
+    parallelizer: Any = DEFAULT_PARALLELIZER,
     plan: PlanLike = None,
     *,
     inputs: Mapping[str, Any] | None = None,
@@ -35,12 +36,14 @@ def assert_parity(
         raise AssertionError("\n\n".join([tally(results), *failures]))
     if not any(result.outcome is Outcome.PASS for result in results):
         reasons = dict.fromkeys(f"{result.outcome}: {result.expectation or result.message}" for result in results)
-        raise AssertionError(harmless("\n".join(["nothing was proven", *reasons])))
+        raise AssertionError(escape_terminal("\n".join(["nothing was proven", *reasons])))
     for result in (result for result in results if result.outcome.is_skip and not result.expectation):
-        warnings.warn(harmless(f"{headline(result)} was not run: {result.message}"), ParityWarning, stacklevel=2)
+        warnings.warn(escape_terminal(f"{headline(result)} was not run: {result.message}"), ParityWarning, stacklevel=2)
 
 
-def parametrize_with_cases(models: Any, parallelizer: Any = "builtin", plans: Any = None, **settings: Any) -> Any:
+def parametrize_with_cases(
+    models: Any, parallelizer: Any = DEFAULT_PARALLELIZER, plans: Any = None, **settings: Any
+) -> Any:
     """A pytest mark that gives the test a `case` for each model, plan and check. The test calls it."""
     import pytest
 
@@ -51,7 +54,7 @@ class ParityMixin:
     """Beside `unittest.TestCase`, gives a class that sets `models` a test method for each model, plan and check."""
 
     models: ClassVar[Any] = None
-    parallelizer: ClassVar[Any] = "builtin"
+    parallelizer: ClassVar[Any] = DEFAULT_PARALLELIZER
     plans: ClassVar[Any] = None
     settings: ClassVar[Mapping[str, Any]] = {}
 

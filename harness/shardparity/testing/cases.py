@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardparity.core.case import Case
-from shardparity.core.errors import UsageError
-from shardparity.core.handing import name_of, packed
-from shardparity.core.plan import Plan
-from shardparity.core.results import Outcome, Result
-from shardparity.core.settings import Handed, Settings
-from shardparity.reporting.text import explanation, harmless, headline, outcome_label
-from shardparity.session import Session
+from shardparity.cases.case import Case
+from shardparity.config.plan import Plan
+from shardparity.config.settings import Settings, UserObjects
+from shardparity.reporting.text import escape_terminal, explanation, headline, outcome_label
+from shardparity.results.result import Outcome, Result
+from shardparity.run.session import Session
+from shardparity.system.errors import UsageError
+from shardparity.system.pickling import name_of, packed
 
 PlanLike = Plan | Mapping[str, Any] | None
 _NOT_FOR_TESTS = ("resume", "failed_in", "models", "profile", "out", "shard", "durations")
@@ -36,7 +36,7 @@ class ParityCase:
         if not result.expected:
             raise AssertionError(failure_text(result))
         if result.outcome is not Outcome.PASS:
-            raise unittest.SkipTest(harmless(f"{outcome_label(result)}: {result.expectation or result.message}"))
+            raise unittest.SkipTest(escape_terminal(f"{outcome_label(result)}: {result.expectation or result.message}"))
 
     def __repr__(self) -> str:
         return f"{self._case.spec}-{self._case.plan}-{self._case.check}"
@@ -69,12 +69,12 @@ def make_cases(
     if not names:
         raise UsageError("no model is given, so nothing would be tested; name one or more")
     is_named = isinstance(parallelizer, str)
-    handed = Handed(None if is_named else packed(parallelizer, "the parallelizer"), factories)
+    objects = UserObjects(None if is_named else packed(parallelizer, "the parallelizer"), factories)
     own = {"models": names, "parallelizer": parallelizer if is_named else name_of(parallelizer)}
 
     cases = []
     for plan in plans:
-        session = Session(Settings.parse({**settings, **own, "plan": plan or {}}, "the test").with_handed(handed))
+        session = Session(Settings.parse({**settings, **own, "plan": plan or {}}, "the test").with_objects(objects))
         selection = _warmed(session).select(names[0] if class_name else None, class_name)
         cases += [ParityCase(session, case) for case in selection.cases]
     if not cases:
@@ -90,7 +90,7 @@ def results_of(cases: list[ParityCase]) -> list[Result]:
 
 
 def failure_text(result: Result) -> str:
-    return harmless(f"{outcome_label(result)}: {headline(result)}\n") + explanation(result)
+    return escape_terminal(f"{outcome_label(result)}: {headline(result)}\n") + explanation(result)
 
 
 def _named(model: Any, inputs: Any) -> tuple[str, bytes | None]:

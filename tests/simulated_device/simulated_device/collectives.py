@@ -24,7 +24,7 @@ def _create(store, rank, size, timeout):
 
 @cache
 def _take_over_collectives():
-    from shardparity.ranks.staging import COLLECTIVES, on_host
+    from shardparity.workers.staging import COLLECTIVES, on_host
 
     library = torch.library.Library("c10d", "IMPL")
     for name in COLLECTIVES.split():

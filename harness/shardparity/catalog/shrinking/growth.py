@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from shardparity.core.plan import Plan
-from shardparity.core.spec import ModelSpec, Source
+from shardparity.cases.spec import ModelSpec, Source
+from shardparity.config.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-from shardparity.core.files import read_fixture
+from shardparity.system.files import read_fixture
 
 Fields = dict[str, Any]
 

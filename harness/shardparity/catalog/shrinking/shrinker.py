@@ -10,6 +10,7 @@ from typing import Any
 from transformers import AutoConfig, PretrainedConfig
 
 from shardparity import compat
+from shardparity.cases.spec import ModelSpec, Source
 from shardparity.catalog.recipes import overlaid, recipe_for
 from shardparity.catalog.shrinking.apart import Apart
 from shardparity.catalog.shrinking.growth import Growth
@@ -18,8 +19,7 @@ from shardparity.catalog.shrinking.rotary import rotary_changes
 from shardparity.catalog.shrinking.rules import Fields, is_integers, matches, rules
 from shardparity.catalog.shrinking.tokens import TokenIds
 from shardparity.catalog.shrinking.widths import Widths
-from shardparity.core.recipe import Recipe
-from shardparity.core.spec import ModelSpec, Source
+from shardparity.config.recipe import Recipe
 
 
 class Shrinker:

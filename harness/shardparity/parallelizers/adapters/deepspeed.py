@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from shardparity.core.errors import UsageError
-from shardparity.core.plan import Plan
+from shardparity.config.plan import Plan
 from shardparity.parallelizers.protocol import Context
+from shardparity.system.errors import UsageError
 
 
 class DeepSpeed:

@@ -11,7 +11,7 @@ from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from shardparity.catalog.units import find_units
-from shardparity.core.plan import Plan
+from shardparity.config.plan import Plan
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.trainer import Trainer
 

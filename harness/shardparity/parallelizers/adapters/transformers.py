@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.distributed import DistributedConfig
 
-from shardparity.core.plan import ENDS, Plan
+from shardparity.config.plan import ENDS, Plan
 from shardparity.parallelizers.protocol import Context
 
 _SIZES = {"pp": "pp_size", "dp": "dp_replicate_size", "fsdp": "fsdp_size", "tp": "tp_size", "ep": "ep_size"}

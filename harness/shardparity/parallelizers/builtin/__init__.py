@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from shardparity.core.errors import PlanError, UsageError, way_out
-from shardparity.core.plan import Plan
+from shardparity.config.plan import Plan
 from shardparity.parallelizers.builtin.composition import Composition
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.trainer import Trainer
+from shardparity.system.errors import PlanError, UsageError, suggestion
 
 _OPTIONS = ("layers_per_stage", "microbatches")
 _ATTRIBUTE = "_shardparity_splits"
@@ -21,7 +21,7 @@ class BuiltinParallelizer:
     def parallelize(self, model: nn.Module, context: Context) -> nn.Module:
         for name in context.options:
             if name not in _OPTIONS:
-                raise UsageError(f"the built-in parallelize() has no argument '{name}'; {way_out(name, _OPTIONS)}")
+                raise UsageError(f"the built-in parallelize() has no argument '{name}'; {suggestion(name, _OPTIONS)}")
         composition = Composition(model, context.plan.replace(**context.options))
         if reason := composition.reason_to_decline():
             raise PlanError(f"{reason}; change the plan")

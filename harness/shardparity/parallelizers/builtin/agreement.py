@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig
 
-from shardparity.compare.observation import digest, fingerprint
-from shardparity.compare.precision import reseed
-from shardparity.core.errors import UsageError
 from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.wrapping import Forward, around, wrap_method
+from shardparity.system.errors import UsageError
+from shardparity.tensors.digests import digest, fingerprint
+from shardparity.tensors.seeding import reseed
 
 
 def adopt_first_weights(model: nn.Module, wire: Wire) -> None:

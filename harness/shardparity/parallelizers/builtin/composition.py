@@ -8,9 +8,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardparity.catalog.ends import EndLayer, find_ends
-from shardparity.core.errors import UsageError
-from shardparity.core.plan import AXES, REPLICA_AXES, Plan
+from shardparity.catalog.embedding_and_head import EndLayer, find_ends
+from shardparity.config.plan import AXES, REPLICA_AXES, Plan
 from shardparity.parallelizers.builtin import agreement, serialized
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.data.replicated import average_gradients
@@ -23,7 +22,8 @@ from shardparity.parallelizers.builtin.tensor.tensor import TensorSplit
 from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.trainer import Schedule
-from shardparity.parallelizers.training.weights import Place
+from shardparity.system.errors import UsageError
+from shardparity.tensors.weights import Place
 
 
 class Composition:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardparity.catalog.ends import Slot
-from shardparity.catalog.steadying import routers
-from shardparity.core.coverage import NO_EXPERTS
+from shardparity.cases.coverage import NO_EXPERTS
+from shardparity.catalog.determinism import routers
+from shardparity.catalog.embedding_and_head import Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import Undo, using_attributes, using_weights
 from shardparity.parallelizers.builtin.tensor.layers import sum_parts

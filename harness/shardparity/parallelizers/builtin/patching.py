@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardparity.catalog.ends import Slot
-from shardparity.compare.full_tensor import full_tensor
-from shardparity.parallelizers.training.gathering import small_ones_whole
+from shardparity.catalog.embedding_and_head import Slot
+from shardparity.tensors.gathering import small_ones_whole
+from shardparity.tensors.host import full_tensor
 
 Attribute = tuple[Any, str, Any]
 """An object, the name of one of its attributes, and a value for it."""

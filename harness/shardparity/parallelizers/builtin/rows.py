@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardparity.catalog.ends import EndLayer, Slot
+from shardparity.catalog.embedding_and_head import EndLayer, Slot
 from shardparity.parallelizers.builtin.patching import first_of, using_attributes, using_weights, with_first
 from shardparity.parallelizers.wrapping import Forward
 

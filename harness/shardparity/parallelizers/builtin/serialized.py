@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from shardparity.catalog.ends import EndLayer, Ends
-from shardparity.core.errors import ParityWarning
-from shardparity.core.plan import ENDS, Plan
+from shardparity.catalog.embedding_and_head import EndLayer, Ends
+from shardparity.config.plan import ENDS, Plan
 from shardparity.parallelizers.builtin.patching import Undo, first_of, using_weights, with_first
 from shardparity.parallelizers.builtin.rows import even_slices, look_up, require_known, take_ids, weights_in
 from shardparity.parallelizers.wrapping import Forward, around
+from shardparity.system.errors import ParityWarning
 
 
 def reason_not_to_slice(ends: Ends, plan: Plan) -> str | None:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardparity.compare.observation import as_bytes
 from shardparity.parallelizers.builtin.packing import pack, unpack
 from shardparity.parallelizers.mesh import gloo_group_like
-from shardparity.parallelizers.training.gathering import from_every_rank
+from shardparity.tensors.digests import as_bytes
+from shardparity.tensors.gathering import from_every_rank
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,12 @@ from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from shardparity.core.errors import UsageError, one_line, some_of
-from shardparity.core.files import explain_unwritable
-from shardparity.core.training import Training
+from shardparity.config.training import Training
 from shardparity.parallelizers.training import shard_files, step_folders
 from shardparity.parallelizers.training.merged import mergeable, own_buffers, save_merged
 from shardparity.parallelizers.training.optimizer import State
-from shardparity.parallelizers.training.weights import Weights, laid_out_like, local, plain_name
+from shardparity.system.errors import UsageError, one_line, some_of
+from shardparity.tensors.weights import Weights, laid_out_like, local, plain_name
 
 # A save in the background must not share a group with the training that goes on.
 _GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -40,7 +39,9 @@ class Checkpoints:
         place = folder.absolute() / f"step-{progress['steps']}"
         if place == self._latest:
             return place
-        self._on_first_rank(lambda: step_folders.begin(place))
+        with self._weights.raising_on_every_rank():
+            if self._is_first:
+                step_folders.begin(place)
         if training.save_merged and mergeable(self._model, self._weights) is not None:
             save_merged(self._model, self._weights, place)
         tensors = self._tensors_to_save(state)
@@ -67,10 +68,13 @@ class Checkpoints:
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing is not None:
-            error = writing.exception()
-            if failure := next(filter(None, self._weights.from_every_rank(error and one_line(error))), None):
-                place, self._latest = self._latest, None
-                raise UsageError(f"cannot write {place}: {failure}; free some space, or choose another folder")
+            place, self._latest = self._latest, None
+            with self._weights.raising_on_every_rank():
+                if error := writing.exception():
+                    raise UsageError(
+                        f"cannot write {place}: {one_line(error)}; free some space, or choose another folder"
+                    )
+            self._latest = place
 
     @torch.no_grad()
     def load(self, folder: Path, optimizer: str) -> tuple[State, dict[str, Any]]:
@@ -154,35 +158,16 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _reading(self, folder: Path) -> Iterator[None]:
-        """What one rank cannot read is raised on all."""
-        failure = None
-        try:
-            with _explained(f"{folder} is damaged", "load an earlier step"):
-                yield
-        except UsageError as error:
-            failure = str(error)
-        if failure := next(filter(None, self._weights.from_every_rank(failure)), None):
-            raise UsageError(failure)
-
-    def _on_first_rank(self, action: Callable[[], None]) -> None:
-        failure = None
-        try:
-            if self._is_first:
-                action()
-        except UsageError as error:
-            failure = str(error)
-        except OSError as error:
-            failure = f"cannot write {error.filename}: {explain_unwritable(error, 'choose another folder')}"
-        if failure := self._weights.from_every_rank(failure)[0]:
-            raise UsageError(failure)
+        with self._weights.raising_on_every_rank(), _explained(f"{folder} is damaged", "load an earlier step"):
+            yield
 
 
 @contextlib.contextmanager
-def _explained(what: str, way_out: str) -> Iterator[None]:
+def _explained(what: str, suggestion: str) -> Iterator[None]:
     try:
         yield
     except shard_files.DamageError as error:
-        raise UsageError(f"{what}: {error}; {way_out}") from None
+        raise UsageError(f"{what}: {error}; {suggestion}") from None
     except (CheckpointException, OSError, EOFError, SafetensorError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
-        raise UsageError(f"{what}: {one_line(cause, 160)}; {way_out}") from error
+        raise UsageError(f"{what}: {one_line(cause, 160)}; {suggestion}") from error

@@ -10,11 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
 from shardparity.catalog.classes import shifts_labels
-from shardparity.core.errors import UsageError
-from shardparity.core.training import Training
+from shardparity.config.training import Training
 from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.parallelizers.training.microbatches import Microbatch, label_count, pad_to_one_length
 from shardparity.parallelizers.training.results import Losses
+from shardparity.system.errors import UsageError
 
 
 class Feed:

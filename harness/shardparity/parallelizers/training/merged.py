@@ -9,9 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardparity import compat
-from shardparity.compare.messages import dumps
-from shardparity.core.errors import UsageError
-from shardparity.parallelizers.training.weights import Weights, plain_name
+from shardparity.system.errors import UsageError
+from shardparity.tensors.messages import dumps
+from shardparity.tensors.weights import Weights, plain_name
 
 
 def pretrained_within(model: nn.Module) -> Any:
@@ -55,15 +55,10 @@ def save_merged(model: nn.Module, weights: Weights, folder: str | Path, **option
     if weights.distributed:
         torch.distributed.gather_object(dumps({name: own[name] for name in own.keys() - earlier if rank}), sent, dst=0)
 
-    failure: Exception | None = None
-    try:
+    with weights.raising_on_every_rank():
         if rank == 0:
             parts: list[Any] = [own, *map(pickle.loads, sent[1:])]
             _write(pretrained, {name: tensor for part in parts for name, tensor in part.items()}, folder, options)
-    except Exception as error:
-        failure = error
-    if first := weights.from_every_rank(failure)[0]:
-        raise failure or first
 
 
 def _write(pretrained: Any, state: dict[str, torch.Tensor], folder: str | Path, options: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from shardparity.core.training import Training
-from shardparity.parallelizers.training.weights import Weights, laid_out_like, local
+from shardparity.config.training import Training
+from shardparity.tensors.weights import Weights, laid_out_like, local
 
 _CACHED_ELEMENTS = 2**16
 State = dict[str, dict[str, torch.Tensor]]

@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.planner import SavePlan
 from torch.futures import Future
 
 from shardparity.parallelizers.training.shard_plans import ALL, LoadPlanner, SavePlanner, Tensors
-from shardparity.parallelizers.training.weights import local
+from shardparity.tensors.weights import local
 
 _FILE = re.compile(r"rank-\d+-of-(\d+)\.safetensors")
 

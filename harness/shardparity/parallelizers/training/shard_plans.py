@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 
-from shardparity.parallelizers.training.weights import local
+from shardparity.tensors.weights import local
 
 Tensors = dict[str, torch.Tensor]
 _Box = tuple[tuple[int, ...], tuple[int, ...]]

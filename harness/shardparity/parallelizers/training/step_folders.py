@@ -7,14 +7,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardparity.core.errors import UsageError
-from shardparity.core.files import write_atomically
+from pydantic import BaseModel, ValidationError
+
+from shardparity.system.errors import UsageError
+from shardparity.system.files import explain_unwritable, write_atomically
 
 SCHEMA = 2
 SHARDS = "shards"
 _PROGRESS = "progress.json"
-_FIELDS = {"steps": (int,), "clean_steps": (int,), "loss_scale": (int, float), "optimizer": (str,)}
 _STEP = re.compile(r"step-\d+")
+
+
+class _Progress(BaseModel, strict=True):
+    steps: int
+    clean_steps: int
+    loss_scale: float
+    optimizer: str
 
 
 def begin(place: Path) -> None:
@@ -23,7 +31,12 @@ def begin(place: Path) -> None:
     if kept and _step_of(kept[-1]) >= _step_of(place):
         raise UsageError(f"{kept[-1]} is from another run; remove it, or save {place.name} in another folder")
     shutil.rmtree(place / SHARDS, ignore_errors=True)
-    place.mkdir(parents=True, exist_ok=True)
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {error.filename}: {explain_unwritable(error, 'choose another folder')}"
+        ) from None
 
 
 def complete(place: Path, progress: Mapping[str, Any], keep: int) -> None:
@@ -58,6 +71,11 @@ def find_latest(folder: Path) -> tuple[Path, dict[str, Any]]:
         )
     if schema != SCHEMA:
         raise UsageError(f"{found[-1]} is a checkpoint of schema {schema}; upgrade shardparity to load it")
-    if wrong := [name for name, kinds in _FIELDS.items() if type(progress.get(name)) not in kinds]:
-        raise UsageError(f"{found[-1] / _PROGRESS} is damaged: it has no valid '{wrong[0]}'; load an earlier step")
+    try:
+        _Progress.model_validate(progress)
+    except ValidationError as error:
+        wrong = error.errors()[0]["loc"][0]
+        raise UsageError(
+            f"{found[-1] / _PROGRESS} is damaged: it has no valid '{wrong}'; load an earlier step"
+        ) from None
     return found[-1], progress

@@ -12,12 +12,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from shardparity.compare.mesh import replica_of
-from shardparity.compare.precision import reseed
-from shardparity.core.errors import UsageError
-from shardparity.core.plan import Plan
-from shardparity.core.seeds import derive_seed
-from shardparity.core.training import Training
+from shardparity.config.plan import Plan
+from shardparity.config.training import Training
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.checkpoints import Checkpoints
 from shardparity.parallelizers.training.feed import Feed
@@ -26,7 +22,11 @@ from shardparity.parallelizers.training.microbatches import Microbatch
 from shardparity.parallelizers.training.optimizer import SplitOptimizer, State
 from shardparity.parallelizers.training.recompute import recomputing
 from shardparity.parallelizers.training.results import Losses, Step, Update
-from shardparity.parallelizers.training.weights import Place, Weights
+from shardparity.system.errors import UsageError
+from shardparity.system.seeds import derive_seed
+from shardparity.tensors.mesh import replica_of
+from shardparity.tensors.seeding import reseed
+from shardparity.tensors.weights import Place, Weights
 
 Loss = Callable[[Any, Microbatch], torch.Tensor]
 Schedule = Callable[[Sequence[Microbatch], Callable[[int, Any], torch.Tensor]], None]

@@ -5,15 +5,15 @@ from itertools import count
 from random import Random
 from typing import Any, TypeVar
 
-from shardparity.core.results import kind_of
-from shardparity.core.seeds import derive_seed
-from shardparity.core.spec import ModelSpec
+from shardparity.cases.spec import ModelSpec
+from shardparity.results.result import kind_of
 from shardparity.selftest.mutants.conditions import STATES
 from shardparity.selftest.mutants.hosts import Host
 from shardparity.selftest.mutants.mutant import Mutant, Witnessed
 from shardparity.selftest.mutants.places import Place, find_places
 from shardparity.selftest.mutants.usage import ROWS, SHARES, Usage, log_uniform
 from shardparity.selftest.mutants.witness import Witness
+from shardparity.system.seeds import derive_seed
 
 Choice = TypeVar("Choice")
 
@@ -128,3 +128,7 @@ def _draw_condition(random: Random, usage: Usage, fact: str) -> str:
         blocks = _BLOCKS.get(fact, _BLOCKS["length"])
         return f"{fact}{test}{random.choice([block for block in blocks if block <= high])}"
     return f"{fact}=1" if test == "=" else f"{fact}{test}{log_uniform(random, low, high - 1) + (test == '<')}"
+
+
+class MutantWorker:
+    draw = staticmethod(draw_mutants)

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from shardparity.core.files import read_fixture
-from shardparity.core.section import Section
+from shardparity.config.base import Section
+from shardparity.system.files import read_fixture
 
 Kind = Literal["decoder", "encoder", "seq2seq", "image", "audio"]
 

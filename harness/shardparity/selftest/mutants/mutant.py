@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from shardparity.core.section import Section
+from shardparity.config.base import Section
 from shardparity.selftest.mutants.conditions import Condition
 
 _PLACES = {

@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from shardparity.core.errors import UsageError
 from shardparity.selftest.mutants.mutant import Mutant
 from shardparity.selftest.mutants.planting import Fault
+from shardparity.system.errors import UsageError
 
 _LAYER = re.compile(r"\.layers?\.\d+$")
 _INTO_AN_MLP = re.compile(r"\.\d+\.(mlp\.gate_proj|mlp\.up_proj|intermediate\.dense|fc1)$")

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardparity.core.errors import UsageError, one_line
-from shardparity.core.results import kind_of
+from shardparity.results.result import kind_of
 from shardparity.selftest.mutants.conditions import Facts
 from shardparity.selftest.mutants.corruptions import corrupt
 from shardparity.selftest.mutants.facts import read_facts
 from shardparity.selftest.mutants.mutant import BrokenMutantError, Mutant
+from shardparity.system.errors import UsageError, one_line
 
 
 def _own_code(hook: Callable[..., Any]) -> Callable[..., Any]:

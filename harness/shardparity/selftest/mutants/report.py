@@ -7,16 +7,16 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from shardparity.core.errors import UsageError
-from shardparity.core.flags import given
-from shardparity.core.recording import Recording
-from shardparity.core.results import Outcome, Result
-from shardparity.core.section import FLAGS
-from shardparity.core.settings import Settings
-from shardparity.reporting.text import environment_line, explanation, harmless
+from shardparity.config.base import FLAGS
+from shardparity.config.flags import given
+from shardparity.config.settings import Settings
+from shardparity.reporting.text import environment_line, escape_terminal, explanation
+from shardparity.results.recording import Recording
+from shardparity.results.result import Outcome, Result
 from shardparity.selftest.mutants.hosts import share_out
 from shardparity.selftest.mutants.trial import Trial, Tried, open_session, try_host
 from shardparity.selftest.report import DEFAULT_TIMEOUT
+from shardparity.system.errors import UsageError
 
 MOST_MUTANTS = 10_000
 _LEAST_PERCENT_CAUGHT = 99
@@ -50,7 +50,7 @@ def run_mutants(console: Console, count: str, flags: dict[str, Any], recording: 
 
 
 def _say(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(harmless(text), style), soft_wrap=True)
+    console.print(Text(escape_terminal(text), style), soft_wrap=True)
 
 
 def _print_host(console: Console, tried: Tried) -> None:

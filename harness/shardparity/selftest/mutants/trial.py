@@ -2,21 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shardparity.core.case import Case
-from shardparity.core.command import command_for
-from shardparity.core.errors import UsageError
-from shardparity.core.results import Outcome, Result
-from shardparity.core.settings import Settings
-from shardparity.core.spec import ModelSpec
-from shardparity.ranks.pool import Pool
-from shardparity.ranks.postmortem import JobFailedError
-from shardparity.ranks.runner import SETUP_SECONDS
+from shardparity.cases.case import Case
+from shardparity.cases.command import command_for
+from shardparity.cases.spec import ModelSpec
+from shardparity.config.settings import Settings
+from shardparity.processes.pool import Pool
+from shardparity.processes.postmortem import JobFailedError
+from shardparity.processes.remote import Remote
+from shardparity.results.result import Outcome, Result
+from shardparity.run.runner import SETUP_SECONDS
+from shardparity.run.session import Session
 from shardparity.selftest.mutants.hosts import Host
 from shardparity.selftest.mutants.mutant import BrokenMutantError, Mutant, Witnessed
-from shardparity.session import Session
+from shardparity.system.errors import UsageError
 
+if TYPE_CHECKING:
+    from shardparity.selftest.mutants.drawing import MutantWorker
+
+_DRAWING: "Remote[MutantWorker]" = Remote("shardparity.selftest.mutants.drawing:MutantWorker")
 PARALLELIZER = "shardparity.selftest.mutants.parallelizer:split"
 
 
@@ -67,7 +72,7 @@ def try_host(session: Session, host: Host, count: int, on_result: Callable[[Resu
         on_result(result := session.run(case))
         return result
 
-    # Check by check, since the reference keeps only its latest controls. At first, each gets its likeliest mutants.
+    # Check by check, since the reference keeps only its latest runs. At first, each gets its likeliest mutants.
     for is_first_round in (True, False):
         for case in cases:
             for trial in tried.trials:
@@ -84,11 +89,9 @@ def try_host(session: Session, host: Host, count: int, on_result: Callable[[Resu
 def _draw(spec: ModelSpec, host: Host, seed: int, count: int) -> tuple[list[Witnessed], int]:
     try:
         with Pool(["the witness process"]) as pool:
-            job = ".selftest.mutants.drawing:draw_mutants"
-            ((found, discarded),) = pool.run(job, spec, host, seed, count, timeout=SETUP_SECONDS)
+            return pool.run(_DRAWING, lambda worker: worker.draw(spec, host, seed, count), SETUP_SECONDS)[0]
     except JobFailedError as error:
         raise UsageError(f"cannot draw mutants of {host}: {error}; check the installation") from None
-    return found, discarded
 
 
 def _likeliest_check(mutant: Mutant) -> str:
@@ -96,5 +99,4 @@ def _likeliest_check(mutant: Mutant) -> str:
 
 
 def _command(cases: list[Case], mutant: Mutant) -> str:
-    checks = ",".join(dict.fromkeys(case.check for case in cases))
-    return command_for(replace(cases[0], check=checks, options=mutant.options))
+    return command_for(replace(cases[0], options=mutant.options), dict.fromkeys(case.check for case in cases))

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from shardparity.cases.spec import ModelSpec
 from shardparity.catalog.build import build
 from shardparity.catalog.copying import copy_of
-from shardparity.catalog.steadying import for_training
-from shardparity.core.spec import ModelSpec
+from shardparity.catalog.determinism import for_training
 from shardparity.selftest.mutants.arguments import make_arguments
 from shardparity.selftest.mutants.calls import Call, draw_calls
 from shardparity.selftest.mutants.conditions import Condition

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.distributed.tensor import distribute_tensor
 
-from shardparity.compare.full_tensor import full_tensor
 from shardparity.parallelizers.builtin import BuiltinParallelizer
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.microbatches import Microbatch
 from shardparity.parallelizers.training.results import Losses, Update
 from shardparity.parallelizers.training.trainer import Trainer
+from shardparity.tensors.host import full_tensor
 
 
 class Builtin(BuiltinParallelizer):

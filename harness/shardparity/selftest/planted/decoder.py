@@ -10,8 +10,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from shardparity.parallelizers.protocol import Context, Shard
+from shardparity.parallelizers.protocol import Context
 from shardparity.selftest.planted.layers import Column, Row, RowWithEveryBias, ranks_of
+from shardparity.tensors.weights import Shard
 
 
 def split(model: Any, mesh: DeviceMesh, row: type[Row] = Row) -> Any:

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_leaves, tree_map
 
-from shardparity.catalog.ends import Slot
+from shardparity.catalog.embedding_and_head import Slot
 from shardparity.catalog.units import find_units
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.data.replicated import average_gradients

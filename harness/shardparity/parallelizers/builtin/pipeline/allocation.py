@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardparity.core.errors import PlanError
+from shardparity.system.errors import PlanError
 
 SHARE_THE_REST = -1
 

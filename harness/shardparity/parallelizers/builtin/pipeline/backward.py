@@ -14,7 +14,7 @@ from shardparity.parallelizers.builtin.pipeline.replay import Site
 from shardparity.parallelizers.builtin.pipeline.spread import Service
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
 from shardparity.parallelizers.builtin.wire import Wire
-from shardparity.parallelizers.training.weights import local
+from shardparity.tensors.weights import local
 
 Gradients = Sequence[torch.Tensor | None]
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 
-from shardparity.core.errors import UsageError
-from shardparity.core.plan import Schedule
+from shardparity.config.plan import Schedule
+from shardparity.system.errors import UsageError
 
 _SCHEDULES: dict[Schedule, Any] = {
     "gpipe": pipelining.ScheduleGPipe,

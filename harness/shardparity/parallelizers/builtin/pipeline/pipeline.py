@@ -12,10 +12,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
-from shardparity.catalog.ends import EndLayer, Slot
+from shardparity.catalog.embedding_and_head import EndLayer, Slot
 from shardparity.catalog.units import Units, find_units
-from shardparity.core.errors import ParityWarning, PlanError
-from shardparity.core.plan import Plan
+from shardparity.config.plan import Plan
 from shardparity.parallelizers.builtin import agreement
 from shardparity.parallelizers.builtin.patching import Undo, first_of, using_attributes, using_weights, with_first
 from shardparity.parallelizers.builtin.pipeline.allocation import allocate
@@ -31,8 +30,9 @@ from shardparity.parallelizers.builtin.pipeline.scheduled import Objective, Sche
 from shardparity.parallelizers.builtin.pipeline.spread import MissingRowsError, Spread
 from shardparity.parallelizers.builtin.pipeline.survey import take_survey
 from shardparity.parallelizers.builtin.wire import Wire
-from shardparity.parallelizers.training.weights import Place
 from shardparity.parallelizers.wrapping import Forward, around
+from shardparity.system.errors import ParityWarning, PlanError
+from shardparity.tensors.weights import Place
 
 
 def require_enough_layers(model: nn.Module, stages: int) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardparity.catalog.ends import Slot
-from shardparity.compare.observation import digest, to_host
-from shardparity.core.errors import UsageError
+from shardparity.catalog.embedding_and_head import Slot
 from shardparity.parallelizers.builtin.patching import put_weight, slots_of
 from shardparity.parallelizers.builtin.pipeline.layout import Layout
 from shardparity.parallelizers.builtin.wire import Wire
+from shardparity.system.errors import UsageError
+from shardparity.tensors.digests import digest
+from shardparity.tensors.host import to_host
 
 
 class Placement:

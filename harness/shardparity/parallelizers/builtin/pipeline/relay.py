@@ -9,7 +9,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
-from shardparity.core.errors import ParityWarning, one_line
 from shardparity.parallelizers.builtin.pipeline.backward import Backward, Leaves
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.microbatches import (
@@ -26,6 +25,7 @@ from shardparity.parallelizers.builtin.pipeline.stage import TapeStage
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
 from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.wrapping import Forward
+from shardparity.system.errors import ParityWarning, one_line
 
 
 class Relay:

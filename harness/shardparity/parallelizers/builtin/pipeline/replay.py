@@ -11,7 +11,6 @@ import torch
 
 from shardparity import compat
 from shardparity.catalog.units import Units
-from shardparity.compare.precision import reseed
 from shardparity.parallelizers.builtin.agreement import own_random_stream
 from shardparity.parallelizers.builtin.pipeline.cache import StageCache
 from shardparity.parallelizers.builtin.pipeline.dataflow import Dataflow, Source
@@ -20,6 +19,7 @@ from shardparity.parallelizers.builtin.pipeline.intercepting import Function, as
 from shardparity.parallelizers.builtin.pipeline.layout import Layout
 from shardparity.parallelizers.builtin.pipeline.tape import Absent, Entry, Tape
 from shardparity.parallelizers.wrapping import Forward
+from shardparity.tensors.seeding import reseed
 
 
 @dataclass(frozen=True)

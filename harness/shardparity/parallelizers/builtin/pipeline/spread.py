@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardparity.catalog.ends import EndLayer, Ends
-from shardparity.core.plan import Plan
+from shardparity.catalog.embedding_and_head import EndLayer, Ends
+from shardparity.config.plan import Plan
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import Undo, first_of, with_first
 from shardparity.parallelizers.builtin.pipeline.tape import Failure

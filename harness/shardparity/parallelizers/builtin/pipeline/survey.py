@@ -17,12 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from shardparity.catalog.copying import copy_of
-from shardparity.catalog.steadying import for_training
+from shardparity.catalog.determinism import for_training
 from shardparity.catalog.units import find_units
-from shardparity.core.errors import PlanError, one_line
 from shardparity.inputs.make import example_inputs
 from shardparity.parallelizers.builtin.pipeline.intercepting import Function, enclosing_functions, intercepting
 from shardparity.parallelizers.wrapping import Forward
+from shardparity.system.errors import PlanError, one_line
 
 _HARMLESS_WEIGHT = 0.01
 # These are tagged as random for the dropout that they have in training.

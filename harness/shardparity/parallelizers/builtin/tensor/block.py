@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardparity.catalog.ends import Slot
+from shardparity.catalog.embedding_and_head import Slot
 from shardparity.parallelizers.builtin.tensor.policy import OPTIONAL, ROW_ROLES, Policy
 from shardparity.parallelizers.builtin.tensor.shards import Cut
 

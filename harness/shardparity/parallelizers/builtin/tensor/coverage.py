@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from shardparity.catalog.ends import Slot, find_ends
+from shardparity.cases.coverage import TensorCoverage
+from shardparity.catalog.embedding_and_head import Slot, find_ends
 from shardparity.catalog.units import find_units
-from shardparity.core.coverage import TensorCoverage
 from shardparity.parallelizers.builtin.tensor.tensor import TensorSplit
 
 _ROUTER = "every rank must choose the same experts"

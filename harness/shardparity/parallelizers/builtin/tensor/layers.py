@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from shardparity.catalog.ends import Slot
+from shardparity.catalog.embedding_and_head import Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import first_of, using_attributes, using_weights, with_first
 from shardparity.parallelizers.builtin.tensor.block import Part

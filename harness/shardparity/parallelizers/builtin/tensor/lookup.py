@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from shardparity.catalog.ends import Slot
-from shardparity.core.errors import UsageError
-from shardparity.core.importing import note_registering_module
+from shardparity.catalog.embedding_and_head import Slot
 from shardparity.parallelizers.builtin.patching import slots_of
 from shardparity.parallelizers.builtin.tensor.block import Block, MisfitError
 from shardparity.parallelizers.builtin.tensor.own_plan import own_policies
 from shardparity.parallelizers.builtin.tensor.policies import BUILT_IN
 from shardparity.parallelizers.builtin.tensor.policy import OPTIONAL, Policy
+from shardparity.system.errors import UsageError
+from shardparity.system.importing import note_registering_module
 
 _registered: dict[str, Policy] = {}
 # Each built-in policy, with the attributes that a module must have for it to fit.

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from shardparity.compare.precision import reseed
 from shardparity.parallelizers.builtin.agreement import own_random_stream
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.wrapping import Forward
+from shardparity.tensors.seeding import reseed
 
 
 class OwnDraws:

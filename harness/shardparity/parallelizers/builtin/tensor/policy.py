@@ -8,7 +8,7 @@ from typing import Any, get_origin, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
-from shardparity.core.errors import UsageError
+from shardparity.system.errors import UsageError
 
 Names = tuple[str, ...]
 OPTIONAL = "?"

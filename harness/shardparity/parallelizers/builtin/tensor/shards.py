@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from shardparity.catalog.ends import Slot
+from shardparity.catalog.embedding_and_head import Slot
 from shardparity.parallelizers.builtin.patching import Undo, put_weight, refill, slots_of
-from shardparity.parallelizers.training.weights import laid_out_like
+from shardparity.tensors.weights import laid_out_like
 
 
 @dataclass(frozen=True)

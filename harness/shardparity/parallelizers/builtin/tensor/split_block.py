@@ -10,7 +10,6 @@ import torch
 from torch.distributed import ReduceOp
 from torch.utils._pytree import tree_map_only
 
-from shardparity.compare.precision import reseed
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import Attribute, Undo, using_attributes, using_weights
 from shardparity.parallelizers.builtin.tensor.block import Block, attribute
@@ -20,6 +19,7 @@ from shardparity.parallelizers.builtin.tensor.own_draws import OwnDraws
 from shardparity.parallelizers.builtin.tensor.request import Request
 from shardparity.parallelizers.builtin.tensor.shards import local_weights
 from shardparity.parallelizers.wrapping import Forward, around
+from shardparity.tensors.seeding import reseed
 
 _ATTENTION_AXES = 4
 # A buffer that follows the range of an activation sees only this rank's part of it.

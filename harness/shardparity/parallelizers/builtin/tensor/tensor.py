@@ -7,8 +7,7 @@ from functools import cached_property, partial
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardparity.catalog.ends import Ends, Slot
-from shardparity.core.errors import ParityWarning, some_of
+from shardparity.catalog.embedding_and_head import Ends, Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.tensor import vocabulary
@@ -18,6 +17,7 @@ from shardparity.parallelizers.builtin.tensor.request import Request
 from shardparity.parallelizers.builtin.tensor.shards import Cut, shard
 from shardparity.parallelizers.builtin.tensor.split_block import SplitBlock
 from shardparity.parallelizers.wrapping import around
+from shardparity.system.errors import ParityWarning, some_of
 
 _MOST_RANKS = 256
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from shardparity.catalog.ends import EndLayer, Slot
+from shardparity.catalog.embedding_and_head import EndLayer, Slot
 from shardparity.parallelizers.builtin.collectives import Ranks
 from shardparity.parallelizers.builtin.patching import first_of, using_weights, with_first
 from shardparity.parallelizers.builtin.rows import look_up, require_known, take_ids

@@ -1,0 +1,148 @@
+"""The commands that work on run files."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardparity.cli.app import app, taking
+from shardparity.cli.check import execute
+from shardparity.config.flags import COMMON_FLAGS, SELECTION_FLAGS
+from shardparity.config.loading import load_settings
+from shardparity.reporting.changes import changes_between
+from shardparity.reporting.comparison import latest_changes, terminal_text, verdict_line
+from shardparity.reporting.history import History, HistoryError, Stored
+from shardparity.reporting.page import MOST_NIGHTS
+from shardparity.reporting.report import require_a_place, require_whole, write_report
+from shardparity.reporting.text import escape_terminal, tally
+from shardparity.results.merging import merge
+from shardparity.results.run_file import Run
+from shardparity.results.update_expectations import update_expectations
+from shardparity.system import interrupts
+from shardparity.system.errors import UsageError
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run files.")]
+
+
+@app.command()
+def expect(
+    runs: Runs,
+    file: Annotated[
+        str | None, typer.Option("--expectations", metavar="FILE", help="The default is the config's.")
+    ] = None,
+    reason: Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="For the new entries.")] = None,
+    config: Annotated[str | None, typer.Option("--config", metavar="FILE")] = None,
+) -> int:
+    """Update a file of known failures from runs: add what failed, and take out what now passes."""
+    name = load_settings({"expectations": file, "config": config}).expectations
+    if name is None:
+        raise UsageError("no file of expectations is named; give --expectations FILE.toml")
+    print(escape_terminal("\n".join(update_expectations(name, [Run.read(path) for path in runs], reason))))
+    return 0
+
+
+@app.command("merge")
+def merge_shards(
+    runs: Runs, out: Annotated[str, typer.Option("--out", metavar="FILE", help="The joined run file.")]
+) -> int:
+    """Join the run files of all shards. The exit status is that of the whole run."""
+    path = Run.start(out).path
+    if any(path.resolve() == each.resolve() for each in runs):
+        raise UsageError(f"{out} is one of the shards; choose another --out")
+    whole = merge([Run.read(each) for each in runs], path)
+    whole.save(complete=True)
+    print(escape_terminal(f"{tally(whole.results)}\nrun file: {path}"))
+    return whole.exit_status
+
+
+@app.command()
+def diff(
+    old: Annotated[Path, typer.Argument(metavar="OLD")], new: Annotated[Path, typer.Argument(metavar="NEW")]
+) -> int:
+    """List what changed between two run files. The exit status is 1 on a regression."""
+    before, after = Run.read(old), Run.read(new)
+    changes = changes_between(before, after)
+    print(terminal_text(before, after, changes))
+    return int(any(change.kind.is_regression for change in changes))
+
+
+@app.command()
+def report(runs: Runs, out: Annotated[Path, typer.Option("--out", metavar="FILE.html", help="Or FILE.md.")]) -> int:
+    """Write a report of these runs: what changed, a grid of models, and trends."""
+    write_report([Run.read(each) for each in runs], out)
+    print(escape_terminal(f"report: {out}"))
+    return 0
+
+
+@app.command()
+@taking(*SELECTION_FLAGS, *COMMON_FLAGS)
+def nightly(
+    url: Annotated[
+        str, typer.Option("--history", metavar="URL", help="A folder, or an fsspec URL such as s3://b/runs.")
+    ],
+    reports: Annotated[
+        list[Path] | None,
+        typer.Option("--report", metavar="FILE", help="HTML or Markdown. The default is reports/report.html."),
+    ] = None,
+    keep: Annotated[
+        int | None,
+        typer.Option("--keep", metavar="N", min=1, help="Runs to keep of this hardware. The default is all."),
+    ] = None,
+    done: Annotated[
+        Path | None, typer.Option("--from", metavar="RUN", help="Take this run file, and run nothing.")
+    ] = None,
+    **flags: Any,
+) -> int:
+    """Run, compare with the last run on this hardware, write a report, and add the run to the history."""
+    reports, history = reports or [Path("reports/report.html")], History(url)
+    for path in reports:
+        require_a_place(path)
+    if flags["shard"]:
+        raise UsageError("a history takes whole runs; run the shards, merge them, and give that file with --from")
+    if flags["failed_in"]:
+        raise UsageError("a history takes whole runs; drop --failed-in")
+    run = _finished_run(done, flags) if done else execute(flags)
+    stored, failures = Stored(), []
+    try:
+        stored = history.latest(MOST_NIGHTS, run.hardware)
+        print(escape_terminal(f"stored: {history.add(run)}"))
+        if keep and (pruned := history.prune(run, keep)):
+            print(f"pruned: {pruned} older")
+    except HistoryError as error:
+        failures.append(f"{error}; the run is in {run.path}, so try again with --from")
+    others = [each for each in stored.runs if not each.is_same(run)]
+    has_regressed = _compare(others, run)
+    print(*(escape_terminal(f"passed over: {each}\n") for each in stored.complaints), sep="", end="")
+    failures += [
+        "the last run on this hardware cannot be read, so tonight's was not compared with it"
+    ] * stored.lacks_the_last
+    for path in reports:
+        try:
+            write_report([*others, run], path)
+            print(escape_terminal(f"report: {path}"))
+        except UsageError as error:
+            failures.append(str(error))
+    for failure in failures:
+        print(escape_terminal(f"shardparity: error: {failure}"), file=sys.stderr)
+    return int(has_regressed or bool(failures)) or run.exit_status
+
+
+def _finished_run(path: Path, flags: dict[str, Any]) -> Run:
+    interrupts.allow()
+    for name in (name for name, value in flags.items() if value and name != "hardware"):
+        raise UsageError(f"--from runs nothing, so --{name.replace('_', '-')} would have no effect; drop it")
+    run = Run.read(path)
+    require_whole(run)
+    if not run.complete:
+        raise UsageError(f"{path} was cut short, and later nights would be compared with it; run it again")
+    run.environment |= {"hardware": flags["hardware"].strip()} if flags["hardware"] else {}
+    return run
+
+
+def _compare(others: list[Run], run: Run) -> bool:
+    earlier = [each for each in others if each.hardware == run.hardware and each.started <= run.started]
+    changes = latest_changes([*earlier, run])
+    first = escape_terminal(f"the first run on {run.hardware}; {verdict_line(changes)}")
+    print(terminal_text(earlier[-1], run, changes) if earlier else first)
+    return any(change.kind.is_regression for change in changes)

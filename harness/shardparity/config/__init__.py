@@ -1,0 +1,1 @@
+"""What users write: plans, settings, recipes and flags. No torch."""

@@ -1,0 +1,1 @@
+"""Whether a split took place at all. Without that, agreement proves nothing."""

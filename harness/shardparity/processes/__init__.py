@@ -1,0 +1,1 @@
+"""Worker processes as the main process sees them: pools, launchers, leases and post-mortems. No torch."""

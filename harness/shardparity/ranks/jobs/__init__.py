@@ -1,1 +1,0 @@
-"""What worker processes are asked to do."""

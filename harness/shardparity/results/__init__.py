@@ -1,0 +1,1 @@
+"""What came of it: results, run files, expectations and resuming. No torch."""

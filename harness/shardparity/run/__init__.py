@@ -1,0 +1,1 @@
+"""From settings to results, in the main process. No torch."""

@@ -1,0 +1,1 @@
+"""The reference and the twin, as a check sees them."""

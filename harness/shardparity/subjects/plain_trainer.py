@@ -1,0 +1,102 @@
+"""The reference's training loop: torch's own clipping and loss scaling, on whole weights.
+
+It shares with `Trainer` only what says what is to be trained: the optimizer's settings, the rates and the label counts.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from shardparity.catalog.classes import shifts_labels
+from shardparity.catalog.determinism import batch_norms
+from shardparity.config.training import Training
+from shardparity.parallelizers.training.merged import pretrained_within
+from shardparity.parallelizers.training.microbatches import Microbatch, label_count
+from shardparity.parallelizers.training.optimizer import State, build_optimizer
+from shardparity.parallelizers.training.results import Losses, Update
+from shardparity.parallelizers.training.trainer import Loss
+
+
+class PlainTrainer:
+    def __init__(
+        self,
+        model: nn.Module,
+        training: Training,
+        precision: torch.dtype | None,
+        loss: Loss,
+        replicas: int = 1,
+        skipped: dict[int, bool] | None = None,
+    ) -> None:
+        """It is given the micro-batches of all `replicas`, one replica after another.
+
+        The plain run enters its steps in `skipped`, and a run in another dtype skips the same ones.
+        """
+        self._skipped = {} if skipped is None else skipped
+        norms = batch_norms(model).values() if replicas > 1 else ()
+        self._statistics, self._replicas = [buffer for norm in norms for buffer in norm.buffers()], replicas
+        self._model, self._training, self._precision, self._loss = model, training, precision, loss
+        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._optimizer = build_optimizer(self._weights.values(), training)
+        self._device = next(model.parameters()).device.type
+        self._scaler = torch.amp.GradScaler(
+            self._device,
+            init_scale=training.loss_scale,
+            growth_interval=training.loss_scale_interval,
+            enabled=precision == torch.float16,
+        )
+        self.steps = 0
+
+    def backward(self, microbatches: Sequence[Microbatch]) -> Losses:
+        """Each replica keeps batch statistics of its own. Those that stay here are the first one's."""
+        losses, first, own = list[float](), list[torch.Tensor](), max(1, len(microbatches) // self._replicas)
+        for microbatch, share in zip(microbatches, self._shares(microbatches), strict=True):
+            loss = self._loss_of(microbatch)
+            self._scaler.scale(loss * share).backward()
+            losses.append(loss.item())
+            if len(losses) == own:
+                first = [buffer.clone() for buffer in self._statistics]
+        for buffer, value in zip(self._statistics, first, strict=True):
+            buffer.copy_(value)
+        return self._mean(microbatches, losses)
+
+    def update(self) -> Update:
+        skip = self._skipped.get(self.steps, False)
+        scale, weights = self._scaler.get_scale(), self._weights.values()
+        self._scaler.unscale_(self._optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(weights, self._training.clip or torch.inf)
+        self._optimizer.param_groups[0]["lr"] = self._training.rate_at(self.steps)
+        if self._scaler.is_enabled() or not skip:
+            self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        update = Update(float(norm), self._scaler.get_scale(), skip or self._scaler.get_scale() < scale)
+        self._skipped.setdefault(self.steps, update.skipped)
+        self.steps += 1
+        return update
+
+    @torch.no_grad()
+    def evaluate(self, microbatches: Sequence[Microbatch]) -> Losses:
+        self._model.eval()
+        losses = self.mean_loss(microbatches)
+        self._model.train()
+        return losses
+
+    def mean_loss(self, microbatches: Sequence[Microbatch]) -> Losses:
+        return self._mean(microbatches, [self._loss_of(microbatch).item() for microbatch in microbatches])
+
+    @property
+    def optimizer_state(self) -> State:
+        return {name: state for name, weight in self._weights.items() if (state := self._optimizer.state.get(weight))}
+
+    def _loss_of(self, microbatch: Microbatch) -> torch.Tensor:
+        with torch.autocast(self._device, self._precision, enabled=self._precision is not None):
+            return self._loss(self._model(**microbatch), microbatch)
+
+    def _shares(self, microbatches: Sequence[Microbatch]) -> list[float]:
+        counts = [label_count(each, shifts_labels(type(pretrained_within(self._model)))) for each in microbatches]
+        return [count / max(1, sum(counts)) for count in counts]
+
+    def _mean(self, microbatches: Sequence[Microbatch], losses: list[float]) -> Losses:
+        shares = self._shares(microbatches)
+        return Losses(sum(loss * share for loss, share in zip(losses, shares, strict=True) if share), losses)

@@ -1,0 +1,140 @@
+"""The subject on one rank, split by the parallelizer under test."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardparity.cases.abilities import splits_as_it_loads
+from shardparity.catalog.determinism import for_training
+from shardparity.config.plan import ENDS, REPLICA_AXES, Plan
+from shardparity.evidence.replicas import Gradients, gradients_of, something_to_differentiate
+from shardparity.evidence.slices import Watch
+from shardparity.evidence.weights import Holding, holding_of
+from shardparity.inputs.batch import Batch
+from shardparity.parallelizers.mesh import mesh_for
+from shardparity.parallelizers.protocol import Context, reason_to_decline
+from shardparity.parallelizers.training.trainer import Trainer
+from shardparity.subjects.compiling import static_shapes
+from shardparity.subjects.reloading import load_like, load_whole
+from shardparity.subjects.subject import Subject
+from shardparity.system.errors import PlanError
+from shardparity.tensors.weights import Place, Shard
+
+
+@dataclass(kw_only=True)
+class Twin(Subject):
+    is_reference: ClassVar[bool] = False
+
+    parallelizer: Any
+    context: Context
+    folder: Path
+    holdings: list[Holding] = field(default_factory=list)
+    """What this rank held after each split."""
+    watch: Watch = field(default_factory=Watch)
+    _folders: Iterator[int] = field(default_factory=itertools.count)
+    _is_split: bool = False
+
+    def split(self, model: nn.Module, plan: Plan | None = None) -> Any:
+        if plan is not None:
+            return self._parallelize(model, plan) if plan.splits else model
+        self.calls.hooks.before_split(model)
+        twin = self._parallelize(model, None)
+        self.holdings.append(holding_of(twin))
+        self._is_split = True
+        self.calls.hooks.after_split(twin)
+        return twin
+
+    def as_loaded(self, model: nn.Module) -> nn.Module:
+        return load_whole(model, self._saved(model)) if splits_as_it_loads(self.case.methods) else model
+
+    def shards(self, twin: nn.Module, plan: Plan | None) -> Mapping[str, Shard]:
+        declare, context = getattr(self.parallelizer, "shards", None), self._context(plan)
+        return declare(twin, context) if callable(declare) and context.plan.splits else {}
+
+    def save_pretrained(self, twin: Any, folder: Path) -> None:
+        self.parallelizer.save_pretrained(twin, folder, self.context)
+        dist.barrier()
+
+    def scratch_folder(self) -> contextlib.nullcontext[Path]:
+        return contextlib.nullcontext(self.folder)
+
+    def unavailable_if_unsplit(self, why: str) -> None: ...
+
+    def note_if_unsplit(self, note: str) -> None: ...
+
+    def join(self, twin: nn.Module) -> nn.Module:
+        self._is_split = False
+        return _module(self.parallelizer.deparallelize(twin, self.context), "deparallelize")
+
+    def trainer(self, twin: nn.Module, plan: Plan | None, places: Mapping[str, Place], **settings: Any) -> Any:
+        """The parallelizer's own, if it has one."""
+        context, make = self._context(plan), getattr(self.parallelizer, "trainer", None)
+        own = make(twin, context, **settings) if make and context.plan.splits else None
+        return own or Trainer(twin, context, places=places, **settings)
+
+    def another_plan(self, model: nn.Module) -> Plan | None:
+        """On the same ranks. Only a parallelizer that can decline says which plans it takes."""
+        own = self.context.plan
+        for axis in ("fsdp", "tp", "pp", "dp") if hasattr(self.parallelizer, "declines") and own.degrees else ():
+            with contextlib.suppress(PlanError):
+                plan = Plan.parse({axis: own.world_size}, "plan")
+                if plan.degrees != own.degrees and not reason_to_decline(self.parallelizer, model, plan):
+                    return plan
+        return None
+
+    @contextlib.contextmanager
+    def running(self, training: bool = False, seeded_apart: bool = False) -> Iterator[None]:
+        """The slices that a model reads are watched in the very calls that are judged, while it is split."""
+        is_serialized = any(self.context.plan.slices(end) > 1 for end in ENDS)
+        watch = self.watch if is_serialized and self._is_split else contextlib.nullcontext()
+        splits_activations = self.context.plan.degrees.keys() - {"pp", *REPLICA_AXES}
+        shapes = static_shapes() if training and splits_activations else contextlib.nullcontext()
+        with watch, shapes, super().running(training, seeded_apart):
+            yield
+
+    def gradients_after_one_pass(self, model: nn.Module) -> Gradients:
+        """Splits a model that no check has touched, since this is evidence and no part of any check."""
+        twin = self._parallelize(for_training(model), None)
+        with torch.enable_grad(), Subject.running(self, training=True):
+            total = something_to_differentiate(twin(**self.fresh_batch().labelled))
+            if self.ranks.any(total is None) or total is None:
+                return {}
+            total.backward()
+        return gradients_of(twin)
+
+    def _parallelize(self, model: nn.Module, plan: Plan | None) -> nn.Module:
+        # Master weights are wider than the tested dtype, and a parallelizer calls the model outside autocast.
+        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), self.dtype)
+        examples = Batch(dict(self.context.example_inputs or {})).to(self.device, dtype).inputs
+        context = dataclasses.replace(self._context(plan), example_inputs=examples)
+        if not splits_as_it_loads(self.case.methods):
+            return _module(self.parallelizer.parallelize(model, context), "parallelize")
+        load = partial(self.parallelizer.from_pretrained, type(model), self._saved(model), context)
+        return load_like(model, lambda **settings: _module(load(**settings), "from_pretrained"))
+
+    def _saved(self, model: Any) -> Path:
+        folder = self.folder / f"given-{next(self._folders)}"
+        if dist.get_rank() == 0:
+            model.save_pretrained(folder)
+        dist.barrier()
+        return folder
+
+    def _context(self, plan: Plan | None) -> Context:
+        if plan is None:
+            return self.context
+        return dataclasses.replace(self.context, plan=plan, mesh=mesh_for(plan, self.device), options={})
+
+
+def _module(returned: Any, method: str) -> nn.Module:
+    if not isinstance(returned, nn.Module):
+        raise TypeError(f"{method} returned {type(returned).__name__}; it must return the model, a torch.nn.Module")
+    return returned

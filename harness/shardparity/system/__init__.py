@@ -1,0 +1,1 @@
+"""What any program needs: errors, files, seeds, memory and clean-up. No torch."""

@@ -1,0 +1,1 @@
+"""What the judge and a parallelizer both need: digests, mesh arithmetic and gathering."""

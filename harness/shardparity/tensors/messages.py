@@ -1,0 +1,40 @@
+"""Tensors on their way between the processes of one run."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+
+from shardparity.system.pickling import Item, Pickled
+from shardparity.tensors.digests import as_bytes
+
+
+def dumps(message: Any) -> bytes:
+    file = io.BytesIO()
+    _Writer(file, pickle.HIGHEST_PROTOCOL).dump(message)
+    return file.getvalue()
+
+
+def pickled(item: Item) -> Pickled[Item]:
+    return Pickled(dumps(item))
+
+
+class _Writer(pickle.Pickler):
+    """Left to itself, each tensor would go through torch.save, which is slow for small ones."""
+
+    def reducer_override(self, item: Any) -> Any:
+        is_plain = type(item) is torch.Tensor and item.is_cpu and item.layout == torch.strided and not item.is_quantized
+        if not (
+            is_plain
+            and item.numel()
+            and item.is_contiguous()
+            and not (item.requires_grad or item.is_conj() or item.is_neg())
+        ):
+            return NotImplemented
+        return _tensor, (pickle.PickleBuffer(as_bytes(item).numpy().data), item.dtype, tuple(item.shape))
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    # The copy has torch's own alignment, on which the last bit of a product can depend.
+    return torch.frombuffer(data, dtype=dtype).view(shape).clone()

@@ -1,0 +1,177 @@
+"""The unsplit model's runs and the verdict, in a process that never loads a third party's parallelizer."""
+
+import contextlib
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardparity import compat
+from shardparity.cases.case import Case
+from shardparity.cases.lookahead import DEPTH, RANKS_DONE
+from shardparity.cases.spec import Source
+from shardparity.catalog.blame import is_the_models, or_unavailable
+from shardparity.catalog.shrinking.growth import growth_for
+from shardparity.compare.baseline import Baseline
+from shardparity.compare.noise import NUDGED_RUNS
+from shardparity.compare.observation import Observation
+from shardparity.compare.standard import LIMITS
+from shardparity.compare.verdict import decide
+from shardparity.diagnosis.conclusion import Record, conclude
+from shardparity.diagnosis.symptoms import Symptoms
+from shardparity.evidence.patches import why_patched
+from shardparity.evidence.replicas import why_not_replicated
+from shardparity.evidence.slices import why_not_serialized
+from shardparity.evidence.weights import weigh
+from shardparity.parallelizers.loading import load_parallelizer
+from shardparity.parallelizers.protocol import reason_to_decline
+from shardparity.results.failure import Failure
+from shardparity.results.result import Cost, Diagnosis, Evidence, Extent, Finding, Result, Verdict
+from shardparity.system.errors import DeviceError, UnavailableError, UsageError, one_line
+from shardparity.system.pickling import Pickled
+from shardparity.tensors.mesh import replica_of
+from shardparity.tensors.messages import pickled
+from shardparity.workers import repro
+from shardparity.workers.messages import RankInputs, RankReport
+from shardparity.workers.models import dtype_of
+from shardparity.workers.parts import kept_parts
+from shardparity.workers.reference_runs import Reference, ReferenceRuns
+
+# Between these ratios, the runs that abridged baselines left out could change the verdict.
+_SURELY_RIGHT, _SURELY_WRONG = 5, 10_000
+# With one row, all of a call's error may come from one number, such as a logit. A right split then exceeds ten times
+# the largest of three runs about once in a thousand calls. So below this ratio, more runs are taken.
+_CLOSE_CALL, _NUDGES_FOR_A_CLOSE_CALL = 100, 8
+_NICENESS = 5
+
+
+class ReferenceWorker:
+    def __init__(self) -> None:
+        # Consecutive cases mostly share a model. A tiny one is built ahead for its next plans too.
+        self._latest: list[tuple[tuple[Any, ...], Reference]] = []
+
+    def declines(self, case: Case) -> str | None:
+        """For a trusted parallelizer alone, which is asked here so that the model is built once."""
+        return reason_to_decline(load_parallelizer(case.settings.parallelizer), self._reference(case).model, case.plan)
+
+    def run_unsplit(self, case: Case) -> Pickled[RankInputs]:
+        """Runs the check on the unsplit model, and returns what the ranks need in order to do the same."""
+        reference = self._reference(case)
+        try:
+            runs = reference.runs(case)
+        except (UsageError, UnavailableError, DeviceError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if not is_the_models(error):
+                raise
+            raise UnavailableError(f"the unsplit model raised {one_line(error)}") from error
+        if case.plan.dp > 1 and not reference.gradients:
+            raise UnavailableError("the unsplit model gives no gradients, and they are the evidence for dp")
+        choices = runs.impossible, dict(runs.choices), runs.draws
+        return pickled(RankInputs(reference.batch, runs.stream, runs.calls.made, *choices, reference.loaded_weights))
+
+    def work_ahead(self, cases: list[Case], folder: Path | None) -> None:
+        """With a folder, only until the ranks have finished that case. Whatever fails is left to its case to find."""
+        # The ranks are waited for, and run against a timeout.
+        os.nice(max(0, _NICENESS - os.nice(0)))
+        for case in cases:
+            with contextlib.suppress(Exception):
+                self._reference(case).runs(case)
+            if folder and (folder / RANKS_DONE).exists():
+                break
+
+    def verdict(self, case: Case, answers: list[Pickled[RankReport]]) -> Verdict:
+        reference, reports = self._reference(case), [answer.load() for answer in answers]
+        runs, (evidence, lacking) = reference.runs(case), _evidence(reference, case, reports)
+        verdict = _decide(reference, case, [report.observation for report in reports], lacking, None)
+        notes = [*reference.notes, *runs.notes, *(note for report in reports for note in report.notes), *verdict.notes]
+        if case.settings.skip_calls:
+            notes.append(f"these kinds of call were skipped: {', '.join(case.settings.skip_calls)}")
+        peaks = [report.cost.peak_bytes for report in reports if report.cost.peak_bytes is not None]
+        facts = {
+            "evidence": evidence,
+            "calls_left_out": runs.impossible | runs.calls.left_out,
+            "notes": list(dict.fromkeys(notes)),
+            "cost": Cost(seconds=max(report.cost.seconds for report in reports), peak_bytes=max(peaks, default=None)),
+            "shared_devices": any(report.shares_a_device for report in reports),
+            "attention": compat.attention_implementation(reference.model),
+        }
+        return verdict.model_copy(update=facts)
+
+    def verdict_after(self, case: Case, failure: Failure, parts_folder: Path) -> Verdict:
+        """On the parts of the check that the ranks finished before one failed."""
+        reference = self._reference(case)
+        observations = kept_parts(parts_folder, [each.observation for each in _by_rank(case, reference.runs(case))])
+        return _decide(reference, case, observations, None, failure)
+
+    def extent_to_trace(self, case: Case, findings: list[Finding]) -> Extent:
+        """As far as the first wrong number, or without one, the first wrong value."""
+        numbers = {finding.key for finding in findings if finding.position is not None}
+        keys = numbers or {finding.key for finding in findings}
+        seen = self._reference(case).runs(case).baselines[0].observation
+        first = next((at for at, key in enumerate(seen.values) if key in keys), len(seen.values) if numbers else 0)
+        parts = next((number + 1 for number, end in enumerate(seen.parts) if first < end), None)
+        return Extent(parts, is_traced=bool(numbers))
+
+    def diagnosis(self, case: Case, symptoms: Diagnosis, extent: Extent, answers: list[Pickled[Record]]) -> Diagnosis:
+        unsplit, ranks = self._reference(case).trace(case, extent), [answer.load() for answer in answers]
+        return conclude(symptoms, unsplit, ranks, case.plan, dtype_of(case.settings))
+
+    def write_script(self, case: Case, result: Result, code: str | None, folder: Path) -> str:
+        return repro.write(self._reference(case), case, result, code, folder)
+
+    def _reference(self, case: Case) -> Reference:
+        key = (case.spec, case.settings, growth_for(case.plan, case.spec), case.plan.replicas)
+        if not (found := next((each for each in self._latest if each[0] == key), None)):
+            self._latest = [each for each in self._latest[-DEPTH:] if case.spec.is_tiny and each[0][0] == case.spec]
+            self._latest.append(found := (key, or_unavailable(lambda: Reference(case))))
+        return found[1]
+
+
+def _evidence(reference: Reference, case: Case, reports: list[RankReport]) -> tuple[Evidence, str | None]:
+    """What the ranks held, and why a pass would prove nothing, if it would not."""
+    whole, plan = reference.holding, case.plan
+    if case.traits.has_master_weights and dtype_of(case.settings).itemsize < 4:
+        whole = [replace(held, bytes=held.bytes and 4 * held.elements) for held in whole]
+    weighed = [weigh(plan, whole, list(split)) for split in zip(*(each.holdings for each in reports), strict=True)]
+    reasons = (
+        why_patched(reference.model, case.settings.parallelizer) if case.spec.source is Source.FUNCTION else None,
+        *(lack for _, lack in weighed),
+        why_not_replicated(plan, reference.gradients, [each.gradients for each in reports]) if plan.dp > 1 else None,
+        reference.runs(case).inconclusive_reason,
+        why_not_serialized(plan, reference.model, [each.reads for each in reports]),
+        *(f"{lack}; describe them in a recipe, or give inputs of your own" for lack in reference.batch.lacks),
+    )
+    return weighed[0][0], next(filter(None, reasons), None)
+
+
+def _decide(
+    reference: Reference, case: Case, observations: list[Observation], lacking: str | None, failure: Failure | None
+) -> Verdict:
+    """A verdict that more runs could change is made again with them."""
+    runs, plan = reference.runs(case), case.plan
+
+    def diagnose(baselines: list[Baseline], pooled: list[Observation], findings: list[Finding]) -> Diagnosis:
+        return Symptoms(reference.model, plan, baselines, pooled).diagnose(findings)
+
+    decide_by = partial(
+        decide,
+        plan=plan,
+        device=runs.against_cpu,
+        failure=failure,
+        diagnose=diagnose if case.settings.diagnosis else None,
+    )
+    verdict = decide_by(_by_rank(case, runs), observations, lacking)
+    ratio = verdict.ratio or 0
+    is_close = _SURELY_RIGHT < ratio < _CLOSE_CALL and runs.calls.made and verdict.limit == LIMITS[torch.float32]
+    if is_close or (_SURELY_RIGHT < ratio < _SURELY_WRONG and runs.is_abridged):
+        more = reference.full_runs(case, _NUDGES_FOR_A_CLOSE_CALL if is_close else NUDGED_RUNS)
+        return decide_by(_by_rank(case, more), observations, lacking)
+    return verdict
+
+
+def _by_rank(case: Case, runs: ReferenceRuns) -> list[Baseline]:
+    return [runs.baselines[replica_of(case.plan, rank)] for rank in range(case.plan.world_size)]

@@ -1,0 +1,359 @@
+"""The unsplit model of a case, its inputs, and the runs that measure its noise."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from shardparity.cases.abilities import splits_as_it_loads
+from shardparity.cases.case import Case
+from shardparity.cases.checks import CHECKS
+from shardparity.cases.lookahead import DEPTH
+from shardparity.catalog.blame import is_the_models
+from shardparity.catalog.copying import copy_of, move
+from shardparity.catalog.determinism import for_training
+from shardparity.compare.baseline import Baseline, runs_of, take_baseline
+from shardparity.compare.device import judge_device
+from shardparity.compare.noise import NUDGED_RUNS, nudge
+from shardparity.compare.observation import Observation
+from shardparity.compare.precision import cast
+from shardparity.config.call_kinds import keyed, unkeyed
+from shardparity.diagnosis.conclusion import Record
+from shardparity.evidence.replicas import Gradients, gradients_of, something_to_differentiate
+from shardparity.evidence.weights import Holding, holding_of
+from shardparity.inputs.batch import Batch
+from shardparity.inputs.calls import Call, Calls
+from shardparity.inputs.make import make_batch
+from shardparity.results.result import Extent, Outcome, Verdict
+from shardparity.subjects.call_log import CallLog
+from shardparity.subjects.choices import Choices
+from shardparity.subjects.portable import Portable
+from shardparity.subjects.ranks import Ranks
+from shardparity.subjects.reference import ReferenceSubject
+from shardparity.subjects.reloading import changed_by_loading
+from shardparity.system.errors import (
+    DeviceError,
+    PlanError,
+    UnavailableError,
+    UnjudgeableError,
+    UnsupportedError,
+    UsageError,
+    one_line,
+    some_of,
+)
+from shardparity.tensors.digests import digest
+from shardparity.workers.checks import check_module, trace, varied_calls
+from shardparity.workers.devices import find_devices, supporting
+from shardparity.workers.models import arithmetic_of, build_for, dtype_of
+from shardparity.workers.threads import idle_cores
+
+# Not a multiple of any usual number of micro-batches, so that no two steps get the same ones.
+_MADE_UP_BATCHES = 5
+
+
+class _DrawsError(Exception):
+    """The plain run drew other numbers than the float64 run, so it must be made again."""
+
+
+@dataclass
+class ReferenceRuns:
+    """One check of the unsplit model."""
+
+    calls: Calls
+    watches_draws: bool
+    """Already in the plain run. Otherwise the float64 run shows whether the model draws random numbers."""
+    is_abridged: bool = False
+    """Its varied calls had fewer nudged runs. That can only make the noise smaller, so a clear pass stands."""
+    nudges: int = NUDGED_RUNS
+    baselines: list[Baseline] = field(default_factory=list)
+    """One for each replica. They are all the same where the replicas train together."""
+    stream: list[Batch] = field(default_factory=list)
+    choices: dict[int, Choices] = field(default_factory=lambda: defaultdict(Choices))
+    draws: dict[int, bool] = field(default_factory=dict)
+    """By replica, whether the plain run drew random numbers."""
+    optional: set[str] = field(default_factory=set)
+    impossible: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    against_cpu: Verdict | None = None
+    """On an accelerator, how its unsplit run stands against the CPU's."""
+    inconclusive_reason: str | None = None
+    portable: Portable | None = None
+
+    def calls_of_run(self, nudge_seed: int | None) -> list[Call]:
+        if self.portable:
+            return [call for call in self.calls.made if "autocast" not in call.kinds]
+        if nudge_seed is None or not self.is_abridged:
+            return self.calls.made
+        return [call for call in self.calls.made if nudge_seed == 0 and "long" not in call.kinds]
+
+
+class Reference:
+    def __init__(self, case: Case) -> None:
+        self._spec, self._settings, self._replicas = case.spec, case.settings.for_checks(), case.plan.replicas
+        self._dtype, self.device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
+        self._runs: dict[tuple[Any, ...], ReferenceRuns] = {}
+        self._lent: dict[tuple[Any, ...], tuple[Observation, list[str]]] = {}
+        """The runs of one check that measure another's noise too, with their notes."""
+        self._notes_on_the_loss: list[str] | None = None
+        built = build_for(case)
+        self.model, self._own_inputs = built.model, built.own_inputs
+        self.batch = self._make_batch(self._settings.seed, self._settings.samples)
+        self.notes = built.notes + self.batch.notes
+        self.loaded_weights = changed_by_loading(self.model) if splits_as_it_loads(case.methods) else {}
+        if self.loaded_weights:
+            self.model.load_state_dict(self.loaded_weights, strict=False)
+            self.notes.append(
+                f"a plain load changes these, so both models start so: {some_of(list(self.loaded_weights))}"
+            )
+
+    def runs(self, case: Case) -> ReferenceRuns:
+        key = case.reference_key
+        if key not in self._runs:
+            is_cpu = self.device.type == "cpu" and not self._settings.simulate
+            # A real model's baselines are large, and a check's cases come together.
+            self._runs = dict(list(self._runs.items())[-DEPTH:] if case.spec.is_tiny else ())
+            # Only in float32 is the limit so far above the noise that most verdicts are clear.
+            abridges = self._dtype == torch.float32
+            self._runs[key] = self._take_runs(case, abridges=abridges) if is_cpu else self._beside_the_cpu(case)
+        return self._runs[key]
+
+    def full_runs(self, case: Case, nudges: int) -> ReferenceRuns:
+        """It is not kept, or the next case's figures would depend on this one."""
+        return self._take_runs(case, impossible=self.runs(case).impossible, nudges=nudges)
+
+    def _take_runs(
+        self,
+        case: Case,
+        device: torch.device | None = None,
+        impossible: dict[str, str] | None = None,
+        abridges: bool = False,
+        nudges: int = NUDGED_RUNS,
+        portable: Portable | None = None,
+    ) -> ReferenceRuns:
+        """Starts again without any optional call that turns out to be no standard for the twin."""
+        stream = self._stream(case.microbatches) if case.traits.trains else []
+        batch = stream[0] if stream else self.batch
+        calls = Calls(
+            case.traits,
+            varied_calls(case.check),
+            self.model,
+            self._spec,
+            batch,
+            self._replicas,
+            self._settings,
+            case.turn,
+        )
+        watches = not self._has_a_float64_run(case)
+        while True:
+            runs = ReferenceRuns(
+                calls,
+                watches,
+                abridges and bool(calls.made),
+                nudges,
+                stream=stream,
+                impossible=dict(impossible or {}),
+                portable=portable,
+            )
+            try:
+                if self._take_baselines(case, runs, device):
+                    return runs
+            except _DrawsError:
+                watches = True
+            except UnjudgeableError as error:
+                if (call := unkeyed(error.key)[1]) not in runs.optional - runs.impossible.keys():
+                    raise
+                runs.impossible[call] = str(error)
+            impossible = runs.impossible
+
+    def _has_a_float64_run(self, case: Case) -> bool:
+        is_calibrated = self._settings.atol is None and self._settings.rtol is None and case.exact == "float64"
+        return is_calibrated and case.traits.draws_show_in_float64 and not (case.traits.noise_from and self._lent)
+
+    def _take_baselines(self, case: Case, runs: ReferenceRuns, device: torch.device | None) -> bool:
+        """False if a later replica cannot make a call that the first one made."""
+        settings, exact = self._settings, getattr(torch, case.exact)
+        for replica in range(1 if case.traits.trains or device else self._replicas):
+            observe = partial(self._observe, case, runs, replica, device)
+            own = take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact, runs.nudges)
+            runs.baselines.append(own.completed_by(runs.baselines[0]) if replica else own)
+            runs.choices[replica] = Choices(runs.choices[0].made | runs.choices[replica].made)
+        for replica in range(len(runs.baselines), self._replicas):
+            runs.baselines.append(runs.baselines[0])
+            runs.choices[replica], runs.draws[replica] = runs.choices[0], runs.draws[0]
+        return runs.impossible.keys().isdisjoint(runs.baselines[0].observation.calls)
+
+    def _beside_the_cpu(self, case: Case) -> ReferenceRuns:
+        """What the unsplit model can do on the CPU and not on the device is the device's failure, and no skip.
+
+        The CPU goes first, since a call that the model cannot make may cost an accelerator its process.
+        """
+        settings, on_cpu = self._settings, partial(self._take_runs, case, torch.device("cpu"))
+        name = settings.simulate or str(self.device)
+        try:
+            cpu = on_cpu() if case.traits.on_the_cpu != "not run" else None
+        except UnavailableError as error:
+            if self.device.type == "cpu" or name not in str(error):
+                raise
+            raise UnavailableError(
+                f"{error}. It is run on the CPU too, so keep its tensors in buffers, or make them on an input's device"
+            ) from error
+        try:
+            runs = self._take_runs(case, impossible=cpu.impossible if cpu else None)
+        except (UsageError, UnsupportedError):
+            raise
+        except Exception as error:
+            cpu = cpu or on_cpu()
+            raise DeviceError(
+                f"without any split, {name} fails where the CPU does not: {one_line(error, 200)}"
+            ) from error
+        for call in runs.impossible.keys() - (cpu or on_cpu()).impossible.keys() if runs.impossible else ():
+            raise DeviceError(
+                f"without any split, {name} cannot make a call that the CPU can ({call}): {runs.impossible[call]}"
+            )
+        if cpu and case.traits.on_the_cpu == "compared" and settings.atol is None and settings.rtol is None:
+            runs.against_cpu = judge_device(cpu.baselines[0], runs.baselines[0].observation, name)
+            if runs.against_cpu.outcome is Outcome.MISMATCH and self.device.type != "cpu":
+                self._compare_portably(case, runs, name)
+        return runs
+
+    def _compare_portably(self, case: Case, runs: ReferenceRuns, name: str) -> None:
+        """The model's own code may be why the device differs from the CPU."""
+        run = Portable(self.device)
+        again = partial(self._take_runs, case, impossible=runs.impossible, portable=run)
+        seen = again(nudges=0).baselines[0].observation
+        if run.changes:
+            runs.against_cpu = judge_device(again(torch.device("cpu")).baselines[0], seen, name)
+            runs.notes.append(f"against the CPU, the model ran with {' and '.join(sorted(run.changes))}")
+        if run.draws_on_device and runs.against_cpu and runs.against_cpu.outcome is Outcome.MISMATCH:
+            runs.against_cpu = None
+            runs.inconclusive_reason = (
+                f"{name} differs from the CPU, perhaps only since the model draws there in a kernel or from a "
+                "generator of its own; draw from torch's default generator, or give --atol and --rtol"
+            )
+
+    @cached_property
+    def holding(self) -> Holding:
+        return holding_of(self.model)
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        model = move(for_training(copy_of(self.model)), self.device)
+        try:
+            total = something_to_differentiate(model(**self.batch.to(self.device, self._dtype).labelled))
+            if total is not None:
+                total.backward()
+                return gradients_of(model)
+        except Exception as error:
+            if not is_the_models(error):
+                raise
+        return {}
+
+    def trace(self, case: Case, extent: Extent) -> list[list[Record]]:
+        """The runs of each baseline again."""
+        subject, kinds = partial(self.subject, case, self.runs(case)), runs_of(self._dtype, getattr(torch, case.exact))
+        replicas = range(1 if case.traits.trains else self._replicas)
+        return [[trace(subject(replica, None, *kind), extent) for kind in kinds] for replica in replicas]
+
+    def _observe(
+        self,
+        case: Case,
+        runs: ReferenceRuns,
+        replica: int,
+        device: torch.device | None,
+        dtype: torch.dtype,
+        nudge_seed: int | None,
+    ) -> Observation:
+        key = (case.microbatches, device, dtype, nudge_seed)
+        if lent := self._lent.pop((case.check, *key), None):
+            runs.notes += lent[1]
+            return lent[0]
+        subject, is_plain = (
+            self.subject(case, runs, replica, device, dtype, nudge_seed),
+            (dtype, nudge_seed) == (self._dtype, None),
+        )
+        # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
+        subject.calls.varied = [] if replica else runs.calls_of_run(nudge_seed)
+        subject.measures_noise = not is_plain
+        # Where it makes choices that the twin must follow, the plain run rounds as a rank does, on one thread.
+        is_free = not is_plain or (case.traits.may_use_all_cores and dtype == torch.float32)
+        with idle_cores() if self._spec.is_checkpoint and is_free else contextlib.nullcontext():
+            seen = check_module(case.check).observe(subject)
+        impossible, self._notes_on_the_loss = subject.calls.impossible, subject.notes_on_the_loss
+        runs.optional |= subject.calls.optional
+        runs.notes += subject.notes
+        if subject.has_drawn and not runs.watches_draws:
+            raise _DrawsError
+        # A nudged run may do without a call, as one that looks for a placeholder's very embedding.
+        for call in impossible.keys() - runs.impossible.keys() if not is_plain and nudge_seed is None else ():
+            raise UnjudgeableError(f"in {case.exact}: {impossible[call]}", keyed("", call))
+        if is_plain:
+            runs.impossible, runs.draws[replica] = impossible, subject.has_drawn
+        for other in (name for name, check in CHECKS.items() if check.noise_from == case.check and not is_plain):
+            self._lent[other, *key] = check_module(other).measured_by(seen), subject.notes
+        return seen
+
+    def subject(
+        self,
+        case: Case,
+        runs: ReferenceRuns,
+        replica: int,
+        device: torch.device | None,
+        dtype: torch.dtype,
+        nudge_seed: int | None,
+    ) -> ReferenceSubject:
+        """On the tested device, unless another is given."""
+        place = device or (supporting(dtype, self.device) if dtype == torch.float64 else self.device)
+        model = move(cast(copy_of(self.model), dtype), place)
+        if nudge_seed is not None:
+            nudge(model, self._settings.seed + nudge_seed)
+        return ReferenceSubject(
+            case=case,
+            model=model,
+            dtype=dtype,
+            device=place,
+            batch=self.batch if case.traits.trains else self.batch.dealt(replica, self._replicas),
+            stream=runs.stream,
+            ranks=Ranks(replica, self._replicas),
+            calls=CallLog(case, runs.calls.made, dict(runs.impossible), runs.choices[replica], runs.calls.halves),
+            arithmetic=partial(self._arithmetic, runs.portable, is_simulated=device is None),
+            may_draw=runs.draws.get(replica, runs.watches_draws),
+            measures_noise=True,
+            notes_on_the_loss=self._notes_on_the_loss,
+        )
+
+    @contextlib.contextmanager
+    def _arithmetic(self, portable: Portable | None, is_simulated: bool) -> Iterator[None]:
+        simulating = arithmetic_of(self._settings) if is_simulated else contextlib.nullcontext
+        with simulating(), portable.running() if portable else contextlib.nullcontext():
+            yield
+
+    def _stream(self, microbatches: int) -> list[Batch]:
+        training, settings = self._settings.training, self._settings
+        samples, seed = training.dataset or settings.samples, training.seed or 0
+        needed = training.steps * training.accumulation * microbatches
+        count = needed if samples.given and self._spec.is_checkpoint else _MADE_UP_BATCHES
+        return [self._make_batch(seed, samples, training.batch_size, number) for number in range(count)]
+
+    def _make_batch(self, seed: int, samples: Any, rows: int | None = None, number: int = 0) -> Batch:
+        if self._own_inputs is None:
+            batch = make_batch(self.model, self._spec, seed, samples, self._replicas, rows, number)
+        else:
+            batch = Batch(self._own_inputs).rolled(number)
+        _require_different_rows(batch, self._replicas)
+        return batch.to(torch.device("cpu"), self._dtype)
+
+
+def _require_different_rows(batch: Batch, replicas: int) -> None:
+    """Replicas that were dealt equal rows would agree without exchanging anything."""
+
+    def contents(replica: int) -> tuple[str, ...]:
+        leaves = tree_leaves(batch.dealt(replica, replicas).labelled)
+        return tuple(digest(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+    if replicas > 1 and (batch.rows < replicas or len(set(map(contents, range(replicas)))) < replicas):
+        raise PlanError(f"its inputs have too few different rows for {replicas} replicas; give more, or use fewer")

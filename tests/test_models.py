@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from shardparity import PipelinedModel, Plan, UsageError, checks, model_pairs, pipelined_class, register_pipelined
-from shardparity.cases.abilities import Abilities
 from shardparity.cases.spec import Task
 from shardparity.catalog import classes
 from shardparity.catalog.build import build
 from shardparity.config.call_kinds import TURNS
+from shardparity.config.parallelizers import Abilities
 from shardparity.config.settings import Settings
 from shardparity.inputs.make import make_batch
 from shardparity.inputs.text import shard_edges

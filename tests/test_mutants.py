@@ -13,11 +13,11 @@ from shardparity.run import matrix
 from shardparity.selftest.mutants import planting, report, trial
 from shardparity.selftest.mutants.calls import draw_calls
 from shardparity.selftest.mutants.conditions import Condition
-from shardparity.selftest.mutants.corruptions import corrupt
 from shardparity.selftest.mutants.drawing import draw_mutants
 from shardparity.selftest.mutants.hosts import share_out
 from shardparity.selftest.mutants.mutant import Mutant, Witnessed
 from shardparity.selftest.mutants.places import find_places
+from shardparity.selftest.mutants.planting import corrupt
 from shardparity.selftest.mutants.witness import Witness
 from shardparity.system.errors import UsageError
 

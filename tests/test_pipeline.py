@@ -7,7 +7,7 @@ import torch
 
 import on_each_rank
 from shardparity import UsageError
-from shardparity.parallelizers.builtin.pipeline.allocation import allocate
+from shardparity.parallelizers.builtin.pipeline.layout import allocate
 from shardparity.parallelizers.builtin.pipeline.microbatches import split_rows
 
 

@@ -23,11 +23,11 @@ from shardparity.compare.verdict import decide
 from shardparity.config.settings import Settings
 from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.builtin.collectives import Ranks
-from shardparity.parallelizers.builtin.pipeline.allocation import allocate
+from shardparity.parallelizers.builtin.pipeline.layout import allocate
 from shardparity.parallelizers.builtin.pipeline.microbatches import split_rows
 from shardparity.parallelizers.training.microbatches import label_count, pad_to_one_length
 from shardparity.system.errors import PlanError
-from shardparity.tensors.digests import digest
+from shardparity.tensors.contents import digest
 from shardparity.tensors.messages import dumps
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

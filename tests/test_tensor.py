@@ -8,7 +8,7 @@ import trained_apart
 from shardparity import Policy, UsageError, available_policies, policies_for
 from shardparity.catalog.build import skeleton
 from shardparity.catalog.classes import core_specs, find_class
-from shardparity.parallelizers.builtin.tensor.coverage import coverage_of
+from shardparity.parallelizers.builtin.listing import coverage_of
 from shardparity.run.matrix import representatives
 
 ONE_A_FAMILY = [spec.class_name for spec in representatives(core_specs(), 1, heads_first=True)]

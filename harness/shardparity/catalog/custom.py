@@ -12,7 +12,7 @@ from shardparity.cases.spec import ModelSpec, Reading, Source
 from shardparity.catalog.classes import task_of
 from shardparity.catalog.copying import move
 from shardparity.config.own_models import INPUTS, Described
-from shardparity.system.errors import UsageError, one_line
+from shardparity.system.errors import UsageError, refusing
 from shardparity.system.importing import load_attribute, look_in_current_folder
 
 
@@ -20,12 +20,8 @@ def call_factory(reference: str, pickled: bytes | None = None) -> tuple[nn.Modul
     """Inputs can be made for a transformers model that comes without any."""
     look_in_current_folder()
     factory = load_attribute(reference) if pickled is None else pickle.loads(pickled)
-    try:
+    with refusing(f"{reference}() raised", "it must return (model, inputs)"):
         made = factory()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"{reference}() raised {one_line(error)}; it must return (model, inputs)") from None
     match made:
         case (nn.Module() as model, Mapping() as inputs):
             return move(model, torch.device("cpu")), dict(inputs)

@@ -18,12 +18,12 @@ from shardparity.inputs.calls import Call
 from shardparity.parallelizers.training.merged import mergeable, own_buffers
 from shardparity.parallelizers.training.trainer import Trainer
 from shardparity.subjects.choices import Choice
-from shardparity.subjects.merged_form import lost_by_from_pretrained
+from shardparity.subjects.reloading import lost_by_from_pretrained
 from shardparity.subjects.subject import Subject
 from shardparity.subjects.training_run import TrainingRun
 from shardparity.subjects.twin import Twin
 from shardparity.system.errors import ParityWarning, some_of
-from shardparity.tensors.digests import digest
+from shardparity.tensors.contents import digest
 
 _Digests = dict[str, Any]
 _LOST = Choice[str]("what transformers does not bring back")

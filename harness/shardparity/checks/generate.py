@@ -20,7 +20,7 @@ from shardparity.config.call_kinds import keyed
 from shardparity.inputs.batch import Arguments
 from shardparity.inputs.calls import Call, Row
 from shardparity.inputs.derived import prompts
-from shardparity.parallelizers.plain_function import PlainFunction
+from shardparity.parallelizers.loading import PlainFunction
 from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.subjects.choices import Choice
 from shardparity.subjects.subject import Subject

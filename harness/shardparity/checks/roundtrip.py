@@ -9,7 +9,7 @@ from shardparity.compare.observation import Observation, main_value
 from shardparity.subjects.model_state import ModelState
 from shardparity.subjects.subject import Subject
 from shardparity.system.errors import one_line
-from shardparity.tensors.digests import digest
+from shardparity.tensors.contents import digest
 from shardparity.tensors.flattening import flatten
 
 

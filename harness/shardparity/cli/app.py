@@ -17,7 +17,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 
 def taking(*flags: Flag) -> Callable[[Command], Command]:
-    """Shows typer the shared flags as parameters, in place of the command's `**flags`."""
+    """Shows typer the flags as parameters. Each goes to the command's parameter of that name, or to its `**flags`."""
 
     def parameter(flag: Flag) -> inspect.Parameter:
         option = typer.Option(f"--{flag.spelled}", metavar=flag.metavar or None, help=flag.help, show_default=False)
@@ -26,7 +26,8 @@ def taking(*flags: Flag) -> Callable[[Command], Command]:
         return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def extend(command: Any) -> Any:
-        *own, _ = inspect.signature(command).parameters.values()
+        names, every = {flag.name for flag in flags}, inspect.signature(command).parameters.values()
+        own = [each for each in every if each.kind is not each.VAR_KEYWORD and each.name not in names]
         command.__signature__ = inspect.Signature([*own, *map(parameter, flags)])
         return command
 

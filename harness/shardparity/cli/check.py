@@ -11,8 +11,7 @@ from shardparity.config.flags import COMMON_FLAGS, SELECTION_FLAGS
 from shardparity.config.loading import load_settings
 from shardparity.processes.cluster import Cluster, serve_first_rank
 from shardparity.processes.launch import Launch
-from shardparity.reporting.progress import Progress
-from shardparity.reporting.summary import print_summary
+from shardparity.reporting.summary import Progress, print_summary
 from shardparity.reporting.text import environment_line, escape_terminal
 from shardparity.results.recording import Recording, recorded
 from shardparity.results.run_file import Run

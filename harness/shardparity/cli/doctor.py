@@ -7,7 +7,7 @@ from shardparity.cli.app import app, taking
 from shardparity.cli.check import launched
 from shardparity.config.base import FLAGS
 from shardparity.config.call_kinds import VARIED
-from shardparity.config.flags import COMMON_FLAGS
+from shardparity.config.flags import common_flags
 from shardparity.config.settings import Settings
 from shardparity.processes.postmortem import JobFailedError
 from shardparity.reporting.text import escape_terminal, explanation, headline
@@ -19,7 +19,7 @@ TRIAL = {"checks": "gradients", "skip_calls": VARIED, "timeout": 60}
 
 
 @app.command()
-@taking(*(flag for flag in COMMON_FLAGS if flag.name in ("device", "timeout")))
+@taking(*common_flags("device", "timeout"))
 def doctor(**flags: Any) -> int:
     """Show devices, back ends and versions, and try a collective and a tiny model's splits."""
     settings = Settings.parse(TRIAL | {name: value for name, value in flags.items() if value}, FLAGS)

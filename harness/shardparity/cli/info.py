@@ -8,7 +8,7 @@ import typer
 from shardparity.cases.coverage import Filters
 from shardparity.cli.app import app, console, taking
 from shardparity.config.base import FLAGS
-from shardparity.config.flags import COMMON_FLAGS
+from shardparity.config.flags import Flag, common_flags
 from shardparity.config.loading import load_settings
 from shardparity.config.settings import Settings
 from shardparity.reporting import listing
@@ -19,25 +19,21 @@ from shardparity.selftest.report import DEFAULT_TIMEOUT, run_selftest
 from shardparity.system import interrupts
 from shardparity.system.errors import UsageError
 
+Faults = Annotated[list[str] | None, typer.Argument(metavar="[FAULT]...", help="These, and not all.")]
+Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="These, and not every type.")]
+
 
 @app.command()
-@taking(*(flag for flag in COMMON_FLAGS if flag.name in ("dtype", "device", "seed")))
-def selftest(
-    faults: Annotated[list[str] | None, typer.Argument(metavar="[FAULT]...", help="These, and not all.")] = None,
-    mutants: Annotated[
-        str | None, typer.Option("--mutants", metavar="N", help="Draw this many faults at random instead.")
-    ] = None,
-    timeout: Annotated[
-        str | None,
-        typer.Option("--timeout", metavar="SECONDS", help=f"For each case. The default is {DEFAULT_TIMEOUT}."),
-    ] = None,
-    out: Annotated[str | None, typer.Option("--out", metavar="FILE.json", help="Write a run file.")] = None,
-    **flags: Any,
-) -> int:
+@taking(
+    Flag("mutants", "N", "Draw this many faults at random instead."),
+    Flag("timeout", "SECONDS", f"For each case. The default is {DEFAULT_TIMEOUT}."),
+    Flag("out", "FILE.json", "Write a run file."),
+    *common_flags("dtype", "device", "seed"),
+)
+def selftest(mutants: str | None, out: str | None, faults: Faults = None, **flags: Any) -> int:
     """Plant known faults on real ranks, and show which the harness catches and which allclose does."""
     if faults and mutants is not None:
         raise UsageError("FAULT names planted faults, and --mutants draws others; give one of them")
-    flags |= {"timeout": timeout}
     with contextlib.nullcontext() if out is None else recorded(Settings(out=out)) as recording:
         interrupts.allow()
         if mutants is None:
@@ -46,26 +42,23 @@ def selftest(
 
 
 @app.command("list")
-def list_models(
-    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="These, and not every type.")] = None,
-    core: Annotated[bool, typer.Option("--core", help="The core families alone.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Every model type, which is the default.")] = False,
-    task: Annotated[str, typer.Option("--task", metavar="TASK", help="Types that have a class for it.")] = "",
-    match: Annotated[str, typer.Option("--match", metavar="TEXT", help="Types with this in a name.")] = "",
-    only: Annotated[
-        str, typer.Option("--only", metavar="WHAT", help="covered, uncovered, recipe, or an axis such as ep.")
-    ] = "",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    policies: Annotated[bool, typer.Option("--policies", help="The tensor-parallel policies instead.")] = False,
-    imports: Annotated[
-        str | None, typer.Option("--imports", metavar="A,B", help="Modules that register policies.")
-    ] = None,
-    config: Annotated[str | None, typer.Option("--config", metavar="FILE", help="A config with recipes.")] = None,
-) -> int:
+@taking(
+    Flag("core", "", "The core families alone."),
+    Flag("all", "", "Every model type, which is the default."),
+    Flag("task", "TASK", "Types that have a class for it."),
+    Flag("match", "TEXT", "Types with this in a name."),
+    Flag("only", "WHAT", "covered, uncovered, recipe, or an axis such as ep."),
+    Flag("json", "", "Print JSON."),
+    Flag("policies", "", "The tensor-parallel policies instead."),
+    Flag("imports", "A,B", "Modules that register policies."),
+    Flag("config", "FILE", "A config with recipes."),
+)
+def list_models(imports: str | None, config: str | None, models: Models = None, **flags: Any) -> int:
     """List model types, with their classes and splits, or why they are not covered. Each is built and called."""
+    core, everything, policies, as_json = (bool(flags.pop(name)) for name in ("core", "all", "policies", "json"))
     if bool(models) + core + everything + policies > 1:
         raise UsageError("MODEL, --core, --all and --policies each choose what to list; give one of them")
-    wanted = Filters.parse({"task": task or None, "match": match, "only": only or None}, FLAGS)
+    wanted = Filters.parse({name: value for name, value in flags.items() if value}, FLAGS)
     with Session(load_settings({"imports": imports, "config": config})) as session:
         if policies:
             listing.print_policies(session.policies(), as_json)

@@ -4,13 +4,12 @@ import os
 import time
 from typing import Annotated, Any
 
-import typer
 from pydantic import Field
 
 from shardparity.cli.app import app, console, taking
 from shardparity.cli.doctor import TRIAL, examine
 from shardparity.config.base import FLAGS, Integer, Number, Section
-from shardparity.config.flags import COMMON_FLAGS, given
+from shardparity.config.flags import Flag, common_flags, given
 from shardparity.config.settings import Settings
 from shardparity.processes.launch import Launch
 from shardparity.qualify.collecting import collect, parts_left
@@ -36,26 +35,16 @@ class _Own(Section):
 
 
 @app.command()
-@taking(*(flag for flag in COMMON_FLAGS if flag.name in ("device", "hardware", "seed", "out", "resume")))
-def qualify(
-    checkpoint: Annotated[
-        str | None,
-        typer.Option(
-            "--checkpoint", metavar="MODEL", help=f"A hub id or a folder. The default is {DEFAULT_CHECKPOINT}."
-        ),
-    ] = None,
-    minutes: Annotated[
-        str | None, typer.Option("--minutes", metavar="N", help="Stop by then, and save. The default is 10.")
-    ] = None,
-    jobs: Annotated[
-        str | None,
-        typer.Option("--jobs", metavar="N", help="Parts at a time. By default, what cores and memory allow."),
-    ] = None,
-    **flags: Any,
-) -> int:
+@taking(
+    Flag("checkpoint", "MODEL", f"A hub id or a folder. The default is {DEFAULT_CHECKPOINT}."),
+    Flag("minutes", "N", "Stop by then, and save. The default is 10."),
+    Flag("jobs", "N", "Parts at a time. By default, what cores and memory allow."),
+    *common_flags("device", "hardware", "seed", "out", "resume"),
+)
+def qualify(**flags: Any) -> int:
     """Qualify a machine: doctor, the quick profile and the selftest in each dtype, and one real checkpoint."""
     began, flags = time.monotonic(), given(flags)
-    own = _Own.parse(given({"checkpoint": checkpoint, "minutes": minutes, "jobs": jobs}), FLAGS)
+    own = _Own.parse({name: flags.pop(name) for name in _Own.model_fields if name in flags}, FLAGS)
     settings = Settings.parse(TRIAL | flags, FLAGS)
     if Launch.from_environment():
         raise UsageError("qualify starts its own ranks; run it once on each machine, without a launcher")

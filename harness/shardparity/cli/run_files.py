@@ -8,7 +8,7 @@ import typer
 
 from shardparity.cli.app import app, taking
 from shardparity.cli.check import execute
-from shardparity.config.flags import COMMON_FLAGS, SELECTION_FLAGS
+from shardparity.config.flags import COMMON_FLAGS, SELECTION_FLAGS, Flag
 from shardparity.config.loading import load_settings
 from shardparity.reporting.changes import changes_between
 from shardparity.reporting.comparison import latest_changes, terminal_text, verdict_line
@@ -26,16 +26,14 @@ Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run files.")
 
 
 @app.command()
-def expect(
-    runs: Runs,
-    file: Annotated[
-        str | None, typer.Option("--expectations", metavar="FILE", help="The default is the config's.")
-    ] = None,
-    reason: Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="For the new entries.")] = None,
-    config: Annotated[str | None, typer.Option("--config", metavar="FILE")] = None,
-) -> int:
+@taking(
+    Flag("expectations", "FILE", "The default is the config's."),
+    Flag("reason", "TEXT", "For the new entries."),
+    Flag("config", "FILE", ""),
+)
+def expect(runs: Runs, reason: str | None, **flags: Any) -> int:
     """Update a file of known failures from runs: add what failed, and take out what now passes."""
-    name = load_settings({"expectations": file, "config": config}).expectations
+    name = load_settings(flags).expectations
     if name is None:
         raise UsageError("no file of expectations is named; give --expectations FILE.toml")
     print(escape_terminal("\n".join(update_expectations(name, [Run.read(path) for path in runs], reason))))

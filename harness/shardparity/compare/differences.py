@@ -11,7 +11,7 @@ from shardparity.compare.noise import is_finite
 from shardparity.compare.observation import Fault, Measured, Observation
 from shardparity.compare.standard import AllClose, Standard
 from shardparity.results.result import Finding
-from shardparity.tensors.digests import as_bytes
+from shardparity.tensors.contents import as_bytes
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardparity.tensors.digests import digest
+from shardparity.tensors.contents import digest
 from shardparity.tensors.flattening import Fact, flatten
 from shardparity.tensors.host import to_host
 

@@ -6,7 +6,7 @@ import torch
 
 from shardparity.compare.observation import Measured
 from shardparity.compare.standard import Standard
-from shardparity.tensors.masks import MASK_MAGNITUDE, ordinary
+from shardparity.tensors.contents import MASK_MAGNITUDE, ordinary
 
 Patterns = dict[str, str]
 _MOST_ROWS_TO_MATCH = 2048

@@ -11,7 +11,7 @@ from shardparity.compare.noise import Distance, is_finite, noise_of
 from shardparity.compare.observation import Measured
 from shardparity.config.call_kinds import unkeyed
 from shardparity.system.errors import UnjudgeableError
-from shardparity.tensors.masks import MASK_MAGNITUDE
+from shardparity.tensors.contents import MASK_MAGNITUDE
 
 LIMITS = {torch.float32: 10.0, torch.bfloat16: 3.0, torch.float16: 3.0}
 

@@ -6,13 +6,11 @@ from dataclasses import replace
 
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.differences import compare
-from shardparity.compare.heads import pool_heads
 from shardparity.compare.observation import Observation
-from shardparity.compare.stages import excuse_other_stages_caches
+from shardparity.compare.own_parts import excuse_other_stages_caches, pool_heads
 from shardparity.config.call_kinds import how_to_skip, names_of, unkeyed
 from shardparity.config.plan import Plan
-from shardparity.results.failure import Failure
-from shardparity.results.result import Diagnosis, Finding, Outcome, Verdict, kind_of
+from shardparity.results.result import Diagnosis, Failure, Finding, Outcome, Verdict, kind_of
 from shardparity.system.errors import some_of
 
 MAX_FINDINGS = 20

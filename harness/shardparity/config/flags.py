@@ -75,3 +75,7 @@ COMMON_FLAGS = (
     Flag("resume", "", "Keep the results in --out, or in the newest file in reports/, and run the other cases."),
     Flag("failed_in", "RUN", "Run only the cases that failed in this run file, or in this folder's newest."),
 )
+
+
+def common_flags(*names: str) -> list[Flag]:
+    return [flag for flag in COMMON_FLAGS if flag.name in names]

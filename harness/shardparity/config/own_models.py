@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar
 
-from shardparity.system.errors import UsageError, one_line
+from shardparity.system.errors import UsageError, refusing
 from shardparity.system.importing import import_user_module, load_attribute
 from shardparity.system.pickling import packed
 
@@ -53,10 +53,8 @@ def _make(value: Any) -> Any:
     if not (isinstance(name, str) and isinstance(arguments, list)):
         raise UsageError(f"{TARGET} must be a dotted name, and {ARGUMENTS} a list; correct the config")
     function = _find(name)
-    try:
+    with refusing(f"calling {name} raised", "correct its arguments in the config"):
         return function(*arguments, **parts)
-    except Exception as error:
-        raise UsageError(f"calling {name} raised {one_line(error)}; correct its arguments in the config") from None
 
 
 def _find(name: str) -> Any:

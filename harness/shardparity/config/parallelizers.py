@@ -1,6 +1,9 @@
-"""The parallelizers that come with the package."""
+"""What the main process knows of a parallelizer: whether it is shipped, and what it can do."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
+
+METHODS = ("parallelize", "from_pretrained", "deparallelize", "save_pretrained", "declines")
 
 
 class Shipped(NamedTuple):
@@ -20,3 +23,18 @@ SHIPPED = {
 
 def is_trusted(name: str) -> bool:
     return name in SHIPPED and SHIPPED[name].is_trusted
+
+
+@dataclass(frozen=True)
+class Abilities:
+    methods: frozenset[str]
+    unsupported_checks: dict[str, str]
+    """With the reason for each."""
+    classes: tuple[str, ...]
+    """The pretrained classes of a registry, which a run takes where no model is named."""
+    models: dict[str, bytes]
+    """What its module and the imports have registered, pickled."""
+
+
+def splits_as_it_loads(methods: frozenset[str]) -> bool:
+    return "from_pretrained" in methods and "parallelize" not in methods

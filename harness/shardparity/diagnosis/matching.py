@@ -11,7 +11,7 @@ from shardparity.compare.patterns import nearest_rows
 from shardparity.compare.standard import Calibrated
 from shardparity.diagnosis.trace import Call, Episode, Side
 from shardparity.system.errors import UnavailableError
-from shardparity.tensors.masks import ordinary
+from shardparity.tensors.contents import ordinary
 
 Select = Callable[[torch.Tensor], torch.Tensor]
 _MOST_PAIRS = 2**22

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from shardparity.config.plan import Plan
-from shardparity.tensors.digests import fingerprint
+from shardparity.tensors.contents import fingerprint
 from shardparity.tensors.host import full_tensor
 from shardparity.tensors.mesh import lines_along
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardparity.config.plan import Plan
 from shardparity.results.result import Evidence
-from shardparity.tensors.digests import fingerprint
+from shardparity.tensors.contents import fingerprint
 from shardparity.tensors.mesh import lines_along
 
 # A split may drop weights that nothing uses. Past this, the weights are somewhere that we cannot see.

@@ -169,3 +169,20 @@ def ragged_mask(rows: int, length: int, left_padding: bool = False) -> torch.Ten
         start = length - kept if left_padding and row % 2 == 0 else 0
         mask[row, start : start + kept] = 1
     return mask
+
+
+class StripBatch(Batch):
+    """A batch whose pictures share one strip of patches, so that its rows run along the strip's last axis."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.inputs["target_sizes"])
+
+    def _by_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        batch = super()._by_rows(change)
+        pieces = torch.stack(self.inputs["pixel_values"].chunk(self.rows, -1))
+        return replace(batch, inputs=batch.inputs | {"pixel_values": torch.cat(change(pieces).unbind(), -1)})
+
+
+def has_strip(inputs: Arguments) -> bool:
+    return "target_sizes" in inputs and "pixel_values" in inputs and len(inputs["pixel_values"]) == 1

@@ -11,11 +11,9 @@ from typing import NamedTuple
 from torch import nn
 
 from shardparity import compat
-from shardparity.cases.checks import Check
-from shardparity.cases.spec import ModelSpec
+from shardparity.cases.case import Case
 from shardparity.catalog.attention import wants_an_eager_copy
 from shardparity.config.call_kinds import TURNS, VARIED, is_skipped
-from shardparity.config.settings import Settings
 from shardparity.inputs import arguments, reshaping, variations
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.signature import Signature
@@ -45,18 +43,9 @@ class Call:
 
 
 class Calls:
-    def __init__(
-        self,
-        check: Check,
-        rows: Sequence[Row],
-        model: nn.Module,
-        spec: ModelSpec,
-        batch: Batch,
-        replicas: int,
-        settings: Settings,
-        turn: int | None = None,
-    ) -> None:
+    def __init__(self, case: Case, rows: Sequence[Row], model: nn.Module, batch: Batch) -> None:
         """In training, replicas are dealt the rows of every call but the long one. Any other call, each makes whole."""
+        check, spec, settings, turn = case.traits, case.spec, case.settings, case.turn
         self.made: list[Call] = []
         self.left_out: dict[str, str] = {}
         self._applied: dict[str, list[Variation]] = {}
@@ -66,7 +55,7 @@ class Calls:
         labels = {name: value for name, value in batch.inputs.items() if name == "labels"}
         inputs = {name: value for name, value in batch.inputs.items() if name not in labels}
         batch = replace(batch, inputs=inputs, labels=labels | batch.labels)
-        self._signature = Signature(model, spec, batch, replicas if check.trains else 1)
+        self._signature = Signature(model, spec, batch, case.plan.replicas if check.trains else 1)
         self._sizes, self._routes = Sizes(self._signature), routes(model)
         self._unpadded = reshaping.with_length(batch, self._signature.tokens)
         self._attention = compat.attention_implementation(model)

@@ -17,10 +17,19 @@ from shardparity.catalog.classes import task_of
 from shardparity.catalog.copying import copy_of
 from shardparity.config.samples import Samples
 from shardparity.inputs import audio, effect, image, others, placeholders, regions, series, text
-from shardparity.inputs.batch import CHECKPOINT_ROWS, IGNORED, ROWS, Arguments, Batch, Form, Request
+from shardparity.inputs.batch import (
+    CHECKPOINT_ROWS,
+    IGNORED,
+    ROWS,
+    Arguments,
+    Batch,
+    Form,
+    Request,
+    StripBatch,
+    has_strip,
+)
 from shardparity.inputs.labels import make_labels
 from shardparity.inputs.processors import Processors
-from shardparity.inputs.strip import StripBatch, has_strip
 from shardparity.system.errors import UnavailableError, UsageError, one_line, some_of
 
 _MODALITIES = {"image": image.forms, "audio": audio.forms, "series": series.forms}

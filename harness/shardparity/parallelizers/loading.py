@@ -1,15 +1,17 @@
 """Turns the name after `--parallelizer` into a Parallelizer."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
 
+from torch import nn
+
 from shardparity.config.parallelizers import SHIPPED
-from shardparity.parallelizers.plain_function import PlainFunction
+from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.through_registry import OwnRegistry
-from shardparity.system.errors import UsageError, nearest, one_line
+from shardparity.system.errors import UsageError, nearest, refusing
 from shardparity.system.importing import load_attribute
 
 ENTRY_POINTS = "shardparity.parallelizers"
@@ -22,12 +24,8 @@ def load_parallelizer(name: str) -> Any:
 
 def as_parallelizer(name: str, found: Any) -> Any:
     if inspect.isclass(found) and _splits(found):
-        try:
+        with refusing(f"{name}() raised", "name an instance instead"):
             return found()
-        except UsageError:
-            raise
-        except Exception as error:
-            raise UsageError(f"{name}() raised {one_line(error)}; name an instance instead") from None
     if _splits(found):
         return found
     if isinstance(found, Mapping):
@@ -52,11 +50,24 @@ def _by_name(name: str) -> Any:
     if len(targets) > 1:
         raise UsageError(f"several packages call their parallelizer '{name}'; name one of {', '.join(targets)}")
     for target, point in targets.items():
-        try:
+        with refusing(f"loading '{name}' from {target} raised", "mend that package"):
             return point.load()
-        except Exception as error:
-            raise UsageError(f"loading '{name}' from {target} raised {one_line(error)}; mend that package") from None
     known = [*SHIPPED, *sorted(installed.names)]
     match = nearest(name, known)
     advice = f"did you mean '{match}'?" if match else f"use {', '.join(known)}, or name your own as module:attribute"
     raise UsageError(f"unknown parallelizer '{name}'; {advice}")
+
+
+class PlainFunction:
+    """A `function(model, mesh) -> model` as a Parallelizer."""
+
+    def __init__(self, function: Callable[..., nn.Module]) -> None:
+        self._function = function
+
+    def parallelize(self, model: nn.Module, context: Context) -> nn.Module:
+        try:
+            inspect.signature(self._function).bind(model, context.mesh, **context.options)
+        except TypeError as error:
+            call = ", ".join(["model", "mesh", *(f"{name}=..." for name in context.options)])
+            raise UsageError(f"the parallelizer cannot be called with ({call}): {error}; make the two agree") from None
+        return self._function(model, context.mesh, **context.options)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
 from shardparity.config.settings import DTYPES
 from shardparity.qualify.lanes import Ended, run_side_by_side
 from shardparity.qualify.parts import Found, Part, Skipped
-from shardparity.reporting.text import escape_terminal, headline
+from shardparity.reporting.text import headline, say
 from shardparity.results.qualification import FaultRecord, Qualification, margins_of
 from shardparity.results.result import Result
 from shardparity.results.run_file import Run
@@ -36,7 +35,7 @@ def collect(
             for part, news in all_news:
                 line = _take(run, record, part.name, news)
                 if line:
-                    console.print(Text(escape_terminal(line)), soft_wrap=True)
+                    say(console, line)
                 if isinstance(news, Ended):
                     save()
     finally:

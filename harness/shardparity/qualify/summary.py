@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardparity.config.settings import DTYPES
-from shardparity.reporting.text import escape_terminal, explanation, headline, tally
+from shardparity.reporting.text import escape_terminal, explanation, headline, say, tally
 from shardparity.results.qualification import Extreme, FaultRecord, Margin, Qualification
 from shardparity.results.run_file import Run
 from shardparity.selftest.report import are_enough_named
@@ -18,34 +18,41 @@ from shardparity.system.errors import some_of
 def conclude(console: Console, run: Run, left: Sequence[str]) -> int:
     """Returns the exit status."""
     record = run.qualification or Qualification()
-
-    def say(line: str, style: str = "") -> None:
-        console.print(Text(escape_terminal(line), style), soft_wrap=True)
-
     failures = {f"{r.outcome}: {headline(r)}, {r.dtype}": explanation(r) for r in run.results if not r.expected}
     failures |= {f"{f.verdict}: fault {f.name} in {f.dtype}": f.message for f in record.faults if not f.is_sound}
     failures |= {f"broken: {part}": why for part, why in record.broken.items()}
     for what, why in failures.items():
-        say(f"\n{what}", "bold red")
-        say("  " + why.replace("\n", "\n  "))
+        say(console, f"\n{what}", "bold red")
+        say(console, "  " + why.replace("\n", "\n  "))
     console.print()
     console.print(_table(record.margins))
-    say("A limit belongs between the two ratios. A device ratio compares the unsplit model with the CPU's.\n", "dim")
+    say(
+        console,
+        "A limit belongs between the two ratios. A device ratio compares the unsplit model with the CPU's.\n",
+        "dim",
+    )
 
     is_sound = not failures and not left and run.exit_status == 0
     for dtype in DTYPES:
         faults = [fault for fault in record.faults if fault.dtype == dtype]
         named = [fault.is_named_rightly for fault in faults if fault.is_named_rightly is not None]
         is_sound &= are_enough_named(named)
-        say(f"{dtype}: {tally([result for result in run.results if result.dtype == dtype])}; {_counts(faults, named)}")
+        say(
+            console,
+            f"{dtype}: {tally([result for result in run.results if result.dtype == dtype])}; {_counts(faults, named)}",
+        )
     for part, why in record.skipped.items():
-        say(f"skipped: {part}: {why}", "yellow")
+        say(console, f"skipped: {part}: {why}", "yellow")
     if left:
-        say(f"cut short, with {len(left)} parts left ({some_of(list(left))}); to run them, add --resume", "bold red")
+        say(
+            console,
+            f"cut short, with {len(left)} parts left ({some_of(list(left))}); to run them, add --resume",
+            "bold red",
+        )
     verdict = "qualified" if is_sound else "not qualified"
     verdict += f", without {' and '.join(record.skipped)}" if is_sound and record.skipped else ""
-    say(f"{verdict}, after {record.seconds / 60:.1f} minutes", "bold green" if is_sound else "bold red")
-    say(f"run file: {run.path}")
+    say(console, f"{verdict}, after {record.seconds / 60:.1f} minutes", "bold green" if is_sound else "bold red")
+    say(console, f"run file: {run.path}")
     return 0 if is_sound else 1
 
 

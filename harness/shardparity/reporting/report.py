@@ -8,7 +8,7 @@ from shardparity.reporting.comparison import markdown
 from shardparity.reporting.page import page
 from shardparity.results.run_file import Run
 from shardparity.system.errors import UsageError
-from shardparity.system.files import explain_unwritable, write_atomically
+from shardparity.system.files import write_atomically, writing
 
 _FORMATS = {".html": page, ".htm": page, ".md": markdown}
 _BEGINNING = re.compile(rb"## shardparity on `|<!doctype html>.*<title>shardparity report</title>", re.DOTALL)
@@ -38,10 +38,8 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
         require_whole(run)
     # A run that is given twice would be compared with itself, and show no change.
     distinct = [run for index, run in enumerate(runs) if not any(map(run.is_same, runs[:index]))]
-    try:
+    with writing(path, "name another file"):
         write_atomically(path, _FORMATS[path.suffix.lower()](distinct).encode(errors="backslashreplace"))
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {explain_unwritable(error, 'name another file')}") from None
 
 
 def require_whole(run: Run) -> None:

@@ -1,13 +1,15 @@
-"""The table at the end of a run."""
+"""What a run shows on the terminal: a line for each result, and the table at its end."""
 
+import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shardparity.cases.case import Case
 from shardparity.reporting.text import (
     escape_terminal,
     explanation,
@@ -15,6 +17,7 @@ from shardparity.reporting.text import (
     model_label,
     outcome_label,
     plan_label,
+    say,
     tally,
     unmatched_warning,
 )
@@ -41,19 +44,16 @@ def print_summary(console: Console, run: Run, expectations: Expectations, explai
     _print_remarks(console, results)
     for result in results:
         if explain_failures and not result.expected:
-            console.print(
-                Text(escape_terminal(f"\n{outcome_label(result)}: {headline(result)}"), colour(result)),
-                soft_wrap=True,
-            )
-            console.print(Text("  " + explanation(result).replace("\n", "\n  ")), soft_wrap=True)
+            say(console, f"\n{outcome_label(result)}: {headline(result)}", colour(result))
+            say(console, "  " + explanation(result).replace("\n", "\n  "))
 
     if warning := unmatched_warning(expectations, run):
-        console.print(Text(f"\n{warning}", "yellow"), soft_wrap=True)
+        say(console, f"\n{warning}", "yellow")
     passed = any(result.outcome is Outcome.PASS for result in results)
     unproven = "" if passed or not all(result.expected for result in results) else ": nothing was proven"
     style = "bold green" if run.exit_status == 0 else "bold red"
-    console.print(Text(f"\n{tally(results)}{unproven}", style), soft_wrap=True)
-    console.print(Text(escape_terminal(f"run file: {run.path}")), soft_wrap=True)
+    say(console, f"\n{tally(results)}{unproven}", style)
+    say(console, f"run file: {run.path}")
 
 
 def _table(results: Sequence[Result]) -> Table:
@@ -101,6 +101,30 @@ def _print_remarks(console: Console, results: Sequence[Result]) -> None:
     ordered = sorted(remarks.items(), key=lambda remark: remark[0].startswith("note"))
     for line, models in ordered[:MAX_NOTES]:
         others = f" and {len(models) - 1} more" if len(models) > 1 else ""
-        console.print(Text(escape_terminal(f"{line} [{next(iter(models))}{others}]")), soft_wrap=True)
+        say(console, f"{line} [{next(iter(models))}{others}]")
     if len(remarks) > MAX_NOTES:
         console.print(f"{len(remarks) - MAX_NOTES} more notes are in the run file.")
+
+
+class Progress:
+    """One line for each result, and on a terminal a spinner for the case in hand."""
+
+    def __init__(self, console: Console, total: int, header: list[str], done: int = 0) -> None:
+        self._console, self._total, self._header, self._done = console, total, header, done
+
+    @contextlib.contextmanager
+    def running(self, case: Case) -> Iterator[None]:
+        with self._console.status(Text(escape_terminal(f"{case.spec}, {case.plan}, {case.check}"))):
+            yield
+
+    def finished(self, result: Result) -> None:
+        # Held back until now, so that a call which the first case refuses prints its one line and no more.
+        for line in self._header:
+            say(self._console, line)
+        self._header, self._done = [], self._done + 1
+        counter = f"[{self._done:{len(str(self._total))}}/{self._total}] "
+        outcome = (f"{outcome_label(result):<8}", colour(result))
+        seconds = (f" ({result.seconds:.1f} s)", "dim")
+        self._console.print(
+            Text.assemble(counter, outcome, " ", escape_terminal(headline(result)), seconds), soft_wrap=True
+        )

@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from rich.console import Console
+from rich.text import Text
+
 from shardparity.config.plan import compact
 from shardparity.results.expectations import Expectations
 from shardparity.results.result import Diagnosis, Finding, Outcome, Result
@@ -19,6 +22,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def escape_terminal(text: str) -> str:
     """Names and error text come from the code under test, and must not drive the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    console.print(Text(escape_terminal(text), style), soft_wrap=True)
 
 
 def model_label(result: Result) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from shardparity.config.settings import Settings
 from shardparity.results.result import Result
 from shardparity.results.resume import Opening, open_run, replaced_file, replaced_files
-from shardparity.results.run_file import Run, writing_run_file
+from shardparity.results.run_file import Run
 from shardparity.results.sources import combined
 from shardparity.system import interrupts
 from shardparity.system.errors import UsageError
@@ -62,7 +62,7 @@ class Recording:
 
     def undo(self) -> None:
         """For a call that ran nothing, and so changes nothing."""
-        with self._claim, interrupts.deferred(), writing_run_file(self.run.path):
+        with self._claim, interrupts.deferred(), self.run.writing():
             for path, data in sorted(self._before.items()):
                 if data is None:
                     path.unlink()
@@ -74,13 +74,13 @@ class Recording:
         self._claim.close()
 
     def _set_aside(self) -> None:
-        with writing_run_file(self.run.path):
+        with self.run.writing():
             data = self._before.get(self.run.path) or self.run.path.read_bytes()
         if json.loads(data or "{}").get("results"):
             self._write(replaced_file(self.run.path, len(replaced_files(self.run.path)) + 1), data)
 
     def _write(self, path: Path, data: bytes) -> None:
-        with writing_run_file(self.run.path):
+        with self.run.writing():
             self._before.setdefault(path, path.read_bytes() if path.exists() else None)
             write_atomically(path, data)
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, NamedTuple
 
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, BaseModel
 
 from shardparity.cases.case import Case
 from shardparity.cases.command import command_for
-from shardparity.config.call_kinds import keyed, unkeyed
+from shardparity.config.call_kinds import NO_CALL, MarkedCall, keyed, unkeyed
 
 
 class Outcome(StrEnum):
@@ -184,3 +185,32 @@ class Result(Verdict):
             seconds=round(seconds, 3),
             command=command_for(case),
         )
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What kept a case from running to its end."""
+
+    outcome: Outcome
+    message: str
+    details: str = ""
+    missing: Finding | None = None
+    """What the twin lacks, where the check could not go on without it."""
+    call: MarkedCall = NO_CALL
+
+    def verdict(self, so_far: Verdict | None = None) -> Verdict:
+        """What differed before the ranks failed is reported too, so that one fault does not mask another."""
+        own = Verdict(outcome=self.outcome, message=f"{self.message}{self.call}", details=self.details)
+        if self.missing:
+            known = so_far or own
+            return known.model_copy(
+                update={"findings": [*known.findings, self.missing], "wrong": [*known.wrong, self.missing.value]}
+            )
+        if not so_far or self.outcome.is_skip:
+            return so_far or own
+        if self.call.is_varied:
+            # The split may not be meant for this call, and advice to skip it must not stand in for a wrong value.
+            message = f"{so_far.message}. Later, {self.message} [call: {self.call.words}]"
+            wrong = [*so_far.wrong, self.outcome.value]
+            return so_far.model_copy(update={"message": message, "wrong": wrong, "details": self.details})
+        return so_far.model_copy(update=own.model_dump(exclude_unset=True))

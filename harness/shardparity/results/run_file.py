@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,14 +15,7 @@ from shardparity.cases.sharding import Share
 from shardparity.results.qualification import Qualification
 from shardparity.results.result import Outcome, Result
 from shardparity.system.errors import UsageError
-from shardparity.system.files import (
-    decode_text,
-    explain_unwritable,
-    read_bytes,
-    require_shallow,
-    too_deep,
-    write_atomically,
-)
+from shardparity.system.files import decode_text, read_bytes, require_shallow, too_deep, write_atomically, writing
 
 SCHEMA = 1
 MAX_BYTES = 2**30
@@ -133,10 +125,13 @@ class Run:
 
     def save(self, complete: bool) -> None:
         self.complete, began = complete, time.monotonic()
-        with writing_run_file(self.path):
+        with self.writing():
             write_atomically(self.path, self.as_bytes())
         seconds = time.monotonic() - began
         self._next_save = time.monotonic() + _WORK_FOR_A_SAVE * seconds * (seconds > _QUICK_SAVE_SECONDS)
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        return writing(f"the run file {self.path}", "change --out")
 
     def as_bytes(self) -> bytes:
         document = {
@@ -159,14 +154,6 @@ class Run:
             text = json.dumps({"id": result.id} | result.model_dump(mode="json"), indent=1, allow_nan=False)
             self._texts[id(result)] = result, "  " + text.replace("\n", "\n  ")
         return self._texts[id(result)][1]
-
-
-@contextlib.contextmanager
-def writing_run_file(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot write the run file {path}: {explain_unwritable(error, 'change --out')}") from None
 
 
 def _is_run_file(path: Path) -> bool:

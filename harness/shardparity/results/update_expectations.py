@@ -23,7 +23,7 @@ from shardparity.results.result import Outcome, Result
 from shardparity.results.run_file import Run
 from shardparity.system.errors import UsageError
 from shardparity.system.file_locks import taking_turns
-from shardparity.system.files import explain_unwritable, read_toml_text, write_atomically
+from shardparity.system.files import read_toml_text, write_atomically, writing
 
 Seen = Sequence[tuple[Result, Environment]]
 # The comments that head an entry belong to the one before it, so an entry that goes leaves this mark for its comments.
@@ -37,11 +37,8 @@ def update_expectations(name: str, runs: Sequence[Run], reason: str | None) -> l
     path = Path(name).expanduser()
     if is_shipped(name):
         raise UsageError(f"'{name}' is a shipped file; name one of your own, such as {name}.toml")
-    try:
-        with taking_turns(path):
-            return _update(name, path, runs, reason)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {explain_unwritable(error, 'name another file')}") from None
+    with writing(path, "name another file"), taking_turns(path):
+        return _update(name, path, runs, reason)
 
 
 def _update(name: str, path: Path, runs: Sequence[Run], reason: str | None) -> list[str]:

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field, replace
 from itertools import count, cycle, groupby
 from typing import TYPE_CHECKING, Any
 
-from shardparity.cases.abilities import Abilities
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
 from shardparity.cases.sharding import Share
 from shardparity.cases.spec import ModelSpec, Reading, Task
 from shardparity.config.call_kinds import TURNS
 from shardparity.config.own_models import Described
-from shardparity.config.parallelizers import is_trusted
+from shardparity.config.parallelizers import Abilities, is_trusted
 from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
 from shardparity.config.training import Training

@@ -7,13 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardparity.cases.abilities import Abilities
 from shardparity.cases.case import Case
 from shardparity.cases.known_build_errors import explained
 from shardparity.cases.lookahead import RANKS_DONE, Lookahead
 from shardparity.cases.spec import ModelSpec
 from shardparity.config.call_kinds import NO_CALL, MarkedCall, marked_call
-from shardparity.config.parallelizers import is_trusted
+from shardparity.config.parallelizers import Abilities, is_trusted
 from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
 from shardparity.processes.cluster import Cluster
@@ -21,8 +20,7 @@ from shardparity.processes.leases import first_device, leasing
 from shardparity.processes.pool import Answer, Pool, start_here
 from shardparity.processes.postmortem import JobFailedError
 from shardparity.processes.remote import Remote, Served
-from shardparity.results.failure import Failure
-from shardparity.results.result import Finding, Outcome, Result, Verdict
+from shardparity.results.result import Failure, Finding, Outcome, Result, Verdict
 from shardparity.results.sources import Sources
 from shardparity.run.references import References, settle
 from shardparity.system.cleanup import temporary_folder

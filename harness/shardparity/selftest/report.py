@@ -9,7 +9,7 @@ from rich.text import Text
 from shardparity.config.base import FLAGS
 from shardparity.config.flags import given
 from shardparity.config.settings import Settings
-from shardparity.reporting.text import environment_line, escape_terminal, explanation
+from shardparity.reporting.text import environment_line, escape_terminal, explanation, say
 from shardparity.results.recording import Recording
 from shardparity.selftest.faults import planted_faults
 from shardparity.selftest.trial import Bench, Trial
@@ -54,13 +54,11 @@ def _print_row(console: Console, trial: Trial) -> None:
         fault.name, fault.report, verdict, trial.allclose, f"({fault.faint})" if trial.is_excused else named
     )
     style = "" if trial.is_caught else "yellow" if trial.is_excused else "bold red"
-    console.print(Text(escape_terminal(row.rstrip()), style), soft_wrap=True)
+    say(console, row.rstrip(), style)
     if trial.is_broken:
-        console.print(Text(f"  the planted code did not run: {explanation(last)}"), soft_wrap=True)
+        say(console, f"  the planted code did not run: {explanation(last)}")
     elif trial.control and not trial.is_caught:
-        console.print(
-            Text(f"  without the fault, {trial.control.outcome}: {explanation(trial.control)}"), soft_wrap=True
-        )
+        say(console, f"  without the fault, {trial.control.outcome}: {explanation(trial.control)}")
 
 
 def _conclude(console: Console, trials: list[Trial]) -> int:
@@ -68,12 +66,12 @@ def _conclude(console: Console, trials: list[Trial]) -> int:
     named = [trial.is_named_rightly for trial in caught if trial.fault.names]
     usual = [trial.allclose for trial in trials]
     is_sound = all(trial.is_caught or trial.is_excused for trial in trials) and are_enough_named(named)
-    console.print(
+    say(
+        console,
         f"\nshardparity caught {len(caught)} of {len(trials)}, "
         f"and named the right module or parameter for {sum(named)} of the {len(named)} that have one",
-        style="bold green" if is_sound else "bold red",
-        soft_wrap=True,
+        "bold green" if is_sound else "bold red",
     )
     alarms = f", and failed the right split for {usual.count('false alarm')}" if "false alarm" in usual else ""
-    console.print(f"a plain allclose(atol=1e-5) forward test caught {usual.count('caught')}{alarms}", soft_wrap=True)
+    say(console, f"a plain allclose(atol=1e-5) forward test caught {usual.count('caught')}{alarms}")
     return 0 if is_sound else 1

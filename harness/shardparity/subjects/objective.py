@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 from shardparity.compare.padding import padded_positions
 from shardparity.system.errors import UnsupportedError
+from shardparity.tensors.contents import MASK_MAGNITUDE
 from shardparity.tensors.host import full_tensor
-from shardparity.tensors.masks import MASK_MAGNITUDE
 
 
 def objective(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:

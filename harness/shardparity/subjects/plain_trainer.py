@@ -20,19 +20,11 @@ from shardparity.parallelizers.training.trainer import Loss
 
 class PlainTrainer:
     def __init__(
-        self,
-        model: nn.Module,
-        training: Training,
-        precision: torch.dtype | None,
-        loss: Loss,
-        replicas: int = 1,
-        skipped: dict[int, bool] | None = None,
+        self, model: nn.Module, training: Training, precision: torch.dtype | None, loss: Loss, replicas: int = 1
     ) -> None:
-        """It is given the micro-batches of all `replicas`, one replica after another.
-
-        The plain run enters its steps in `skipped`, and a run in another dtype skips the same ones.
-        """
-        self._skipped = {} if skipped is None else skipped
+        """It is given the micro-batches of all `replicas`, one replica after another."""
+        self.skipped: dict[int, bool] = {}
+        """By step. A run in another dtype is given the plain run's, and skips the same."""
         norms = batch_norms(model).values() if replicas > 1 else ()
         self._statistics, self._replicas = [buffer for norm in norms for buffer in norm.buffers()], replicas
         self._model, self._training, self._precision, self._loss = model, training, precision, loss
@@ -61,7 +53,7 @@ class PlainTrainer:
         return self._mean(microbatches, losses)
 
     def update(self) -> Update:
-        skip = self._skipped.get(self.steps, False)
+        skip = self.skipped.get(self.steps, False)
         scale, weights = self._scaler.get_scale(), self._weights.values()
         self._scaler.unscale_(self._optimizer)
         norm = torch.nn.utils.clip_grad_norm_(weights, self._training.clip or torch.inf)
@@ -71,7 +63,7 @@ class PlainTrainer:
         self._scaler.update()
         self._optimizer.zero_grad()
         update = Update(float(norm), self._scaler.get_scale(), skip or self._scaler.get_scale() < scale)
-        self._skipped.setdefault(self.steps, update.skipped)
+        self.skipped.setdefault(self.steps, update.skipped)
         self.steps += 1
         return update
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from shardparity.cases.abilities import splits_as_it_loads
 from shardparity.catalog.copying import copy_of
+from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.config.plan import Plan
 from shardparity.inputs.batch import Batch
 from shardparity.subjects.choices import Choice
@@ -42,9 +42,10 @@ class ReferenceSubject(Subject):
         return reloaded(model) if splits_as_it_loads(self.case.methods) else model
 
     def trainer(self, twin: nn.Module, plan: Plan | None, places: Mapping[str, Place], **settings: Any) -> PlainTrainer:
+        trainer = PlainTrainer(twin, **settings, replicas=self.ranks.replicas)
         trainable = sum(weight.requires_grad for weight in twin.parameters())
-        skipped = self.calls.choices.settle(_SKIPPED_STEPS, {}, trainable)
-        return PlainTrainer(twin, **settings, replicas=self.ranks.replicas, skipped=skipped)
+        trainer.skipped = self.calls.choices.settle(_SKIPPED_STEPS, {}, trainable)
+        return trainer
 
     def scratch_folder(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory()

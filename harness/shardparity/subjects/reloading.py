@@ -1,8 +1,9 @@
-"""A model's way through a folder, for a parallelizer that splits as it loads.
+"""A model's way through a folder, and what `from_pretrained` does not bring back.
 
-The reference goes the same way, unsplit, so that what loading alone does is not blamed on the split.
+Where a parallelizer splits as it loads, the reference goes the same way, so that the split is not blamed for the load.
 """
 
+import json
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -17,9 +18,12 @@ from shardparity import compat
 from shardparity.catalog.copying import move
 from shardparity.catalog.determinism import copy_determinism
 from shardparity.compare.precision import cast
-from shardparity.parallelizers.training.merged import pretrained_within
+from shardparity.parallelizers.training.merged import own_buffers, pretrained_within
 from shardparity.system.errors import UnavailableError, UnsupportedError, one_line, some_of
+from shardparity.tensors.contents import digest
 from shardparity.tensors.weights import plain_name
+
+_PROVENANCE = {"_name_or_path", "architectures", "dtype", "transformers_version", "problem_type", "_from_model_config"}
 
 
 def load_like(model: Any, load: Callable[..., nn.Module]) -> nn.Module:
@@ -70,3 +74,43 @@ def _from_pretrained(model: Any, folder: Path, **settings: Any) -> nn.Module:
         weight.data = weight.data.clone()
     # Weights that a class keeps in float32 are wider than a narrow dtype, but must not stay narrower than float64.
     return move(cast(loaded, torch.float64) if model.dtype == torch.float64 else loaded, model.device)
+
+
+def lost_by_from_pretrained(like: Any, folder: Path, saved: dict[str, Any], must_load: bool = False) -> str:
+    try:
+        loaded, report = type(like).from_pretrained(folder, output_loading_info=True)
+    except Exception as error:
+        if must_load:
+            raise
+        return f"everything, since it raised {one_line(error)}"
+    lost = [name for name, weight in loaded.named_parameters() if {digest(weight)} != saved.get(f"weight of {name}")]
+    reported = {name: kind for kind in ("missing", "unexpected") for name in report[f"{kind}_keys"]}
+    lost = [name for name in lost if name not in reported] + [f"{name} ({kind})" for name, kind in reported.items()]
+    lost += [name for name, each in own_buffers(loaded).items() if {digest(each)} != saved.get(f"buffer {name}")]
+    settings = _settings(loaded)
+    lost += [name for name, value in _settings(like).items() if settings.get(name) != value]
+    lost += [f"the tie of {name}" for name in _tied(like) ^ _tied(loaded)]
+    return some_of(sorted(lost))
+
+
+def _settings(model: Any) -> dict[str, str]:
+    """Those that are set, since a forward pass fills some in."""
+    configs = {name: getattr(model, name, None) for name in ("config", "generation_config")}
+    fields = (
+        (name, key, value) for name, config in configs.items() if config for key, value in config.to_dict().items()
+    )
+    return {
+        f"{name}.{key}": json.dumps(_without_provenance(value), sort_keys=True, default=str)
+        for name, key, value in fields
+        if value is not None and key not in _PROVENANCE
+    }
+
+
+def _without_provenance(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {str(key): _without_provenance(item) for key, item in value.items() if key not in _PROVENANCE}
+
+
+def _tied(model: nn.Module) -> set[str]:
+    return dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()

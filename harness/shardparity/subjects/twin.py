@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,9 +13,10 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo import config, utils
 
-from shardparity.cases.abilities import splits_as_it_loads
 from shardparity.catalog.determinism import for_training
+from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.config.plan import ENDS, REPLICA_AXES, Plan
 from shardparity.evidence.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.evidence.slices import Watch
@@ -23,11 +25,13 @@ from shardparity.inputs.batch import Batch
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.protocol import Context, reason_to_decline
 from shardparity.parallelizers.training.trainer import Trainer
-from shardparity.subjects.compiling import static_shapes
 from shardparity.subjects.reloading import load_like, load_whole
 from shardparity.subjects.subject import Subject
-from shardparity.system.errors import PlanError
+from shardparity.system.errors import ParityWarning, PlanError
 from shardparity.tensors.weights import Place, Shard
+
+# Past its limit, torch.compile would run the model uncompiled.
+_MOST_SHAPES = 64
 
 
 @dataclass(kw_only=True)
@@ -138,3 +142,14 @@ def _module(returned: Any, method: str) -> nn.Module:
     if not isinstance(returned, nn.Module):
         raise TypeError(f"{method} returned {type(returned).__name__}; it must return the model, a torch.nn.Module")
     return returned
+
+
+@contextlib.contextmanager
+def static_shapes() -> Iterator[None]:
+    """torch 2.13 cannot trace a DTensor's backward pass for a dynamic length, and it is the check that varies it."""
+    compiled_before = utils.counters["stats"]["unique_graphs"]
+    with config.patch(automatic_dynamic_shapes=False, recompile_limit=_MOST_SHAPES):
+        yield
+    if utils.counters["stats"]["unique_graphs"] > compiled_before:
+        note = "in training, torch.compile compiled each length anew unless it was given dynamic=True"
+        warnings.warn(note, ParityWarning, stacklevel=1)

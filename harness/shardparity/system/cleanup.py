@@ -14,7 +14,7 @@ from pathlib import Path
 
 from shardparity.system import janitor
 from shardparity.system.errors import UnavailableError, UsageError
-from shardparity.system.files import explain_unwritable
+from shardparity.system.files import writing
 
 _NEXT_TO_NOTHING_BYTES = 2**18
 
@@ -30,10 +30,8 @@ def release(item: int | Path) -> None:
 
 def new_folder() -> Path:
     _janitor()
-    try:
+    with writing("a temporary folder", "set TMPDIR", verb="make"):
         folder = Path(tempfile.mkdtemp(prefix="shardparity-"))
-    except OSError as error:
-        raise UsageError(f"cannot make a temporary folder: {explain_unwritable(error, 'set TMPDIR')}") from None
     hold(folder)
     return folder
 

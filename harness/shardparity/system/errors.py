@@ -1,6 +1,7 @@
 """Errors that have a meaning for the verdict, and the wording that they share."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 
@@ -64,3 +65,14 @@ def some_of(names: list[str]) -> str:
 def one_line(error: BaseException, limit: int = 300) -> str:
     text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+@contextlib.contextmanager
+def refusing(cause: str, advice: str, limit: int = 300) -> Iterator[None]:
+    """Around the user's code or data. What that raises is told between the cause and the advice."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{cause} {one_line(error, limit)}; {advice}") from None

@@ -1,11 +1,13 @@
 """Reading files as people save them, and writing so that no half-written file is left."""
 
+import contextlib
 import errno
 import json
 import os
 import re
 import shutil
 import tomllib
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -107,9 +109,14 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}.tmp")
 
 
-def explain_unwritable(error: OSError, suggestion: str) -> str:
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return f"the disk is full; free some space, or {suggestion}" if is_full else f"{error.strerror}; {suggestion}"
+@contextlib.contextmanager
+def writing(what: object, advice: str, verb: str = "write") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        why = f"the disk is full; free some space, or {advice}" if is_full else f"{error.strerror}; {advice}"
+        raise UsageError(f"cannot {verb} {what}: {why}") from None
 
 
 def fixture_path(name: str) -> Path:

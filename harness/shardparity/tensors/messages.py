@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardparity.system.pickling import Item, Pickled
-from shardparity.tensors.digests import as_bytes
+from shardparity.tensors.contents import as_bytes
 
 
 def dumps(message: Any) -> bytes:

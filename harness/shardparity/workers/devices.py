@@ -1,7 +1,9 @@
-"""Chooses devices and a back end from what torch finds."""
+"""Chooses devices, threads and a back end from what torch finds."""
 
+import contextlib
 import os
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +11,11 @@ import torch
 from shardparity.parallelizers.mesh import why_no_mesh
 from shardparity.system.errors import UsageError
 from shardparity.workers.determinism import make_deterministic
+
+# A container may show many more cores than its quota pays for.
+_MOST_THREADS = 4
+# Under these, other processes have the cores, or the user has said how many to take.
+_SHARING = ("PYTEST_XDIST_WORKER", "OMP_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -70,3 +77,15 @@ def supporting(dtype: torch.dtype, device: torch.device) -> torch.device:
     except (TypeError, RuntimeError):
         return torch.device("cpu")
     return device
+
+
+@contextlib.contextmanager
+def idle_cores() -> Iterator[None]:
+    """Lets the reference process use the cores that the ranks leave idle while they wait for it."""
+    before = torch.get_num_threads()
+    if not any(name in os.environ for name in _SHARING):
+        torch.set_num_threads(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,4 +1,4 @@
-"""What a run file says about where it ran: chosen facts, and never the process's environment at large."""
+"""Facts about the machine, for the run file and for `doctor`. Never the process's environment at large."""
 
 import contextlib
 import platform
@@ -11,9 +11,12 @@ from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
 
 from shardparity import compat
+from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
+from shardparity.parallelizers.mesh import mesh_for
 from shardparity.workers.devices import find_devices
 
 
@@ -62,3 +65,26 @@ def _runtime(device_type: str) -> str | None:
     found = {"cuda": torch.version.cuda, "hip": torch.version.hip, "xpu": getattr(torch.version, "xpu", None)}
     found |= {"cudnn": torch.backends.cudnn.version()} if device_type == "cuda" else {}
     return ", ".join(f"{name} {each}" for name, each in found.items() if each and device_type != "cpu") or None
+
+
+def back_ends() -> dict[str, bool]:
+    return {
+        name: dist.is_backend_available(name) for name in dist.Backend.backend_list if name not in ("undefined", "fake")
+    }
+
+
+def free_device_bytes(device: str) -> float | None:
+    return find_devices(device).free_bytes()
+
+
+def collective(device: str) -> tuple[str, str, bool]:
+    """This rank's device, its back end, and whether a sum and a gather came out right."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    place = find_devices(device).claim(rank)
+    mesh = mesh_for(Plan(dp=size), place)
+    group = mesh.get_group() if mesh else None
+    total, parts = torch.full([4], rank + 1.0, device=place), [torch.zeros(1, device=place) for _ in range(size)]
+    dist.all_reduce(total, group=group)
+    dist.all_gather(parts, torch.full([1], float(rank), device=place), group=group)
+    is_right = total.tolist() == [size * (size + 1) / 2] * 4 and torch.cat(parts).tolist() == list(range(size))
+    return str(place), str(dist.get_backend()), is_right

@@ -10,8 +10,7 @@ import torch
 
 from shardparity.cases.case import Case
 from shardparity.results.result import Cost
-from shardparity.system.errors import UsageError
-from shardparity.system.files import explain_unwritable
+from shardparity.system.files import writing
 
 
 @contextlib.contextmanager
@@ -29,10 +28,8 @@ def tracing(case: Case, rank: int) -> Iterator[None]:
         yield
         return
     folder = Path(case.settings.traces).expanduser() / case.file_name
-    try:
+    with writing(f"to {folder}", "change --traces"):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {explain_unwritable(error, 'change --traces')}") from None
     with torch.profiler.profile() as profile:
         yield
     profile.export_chrome_trace(str(folder / f"rank{rank}.json"))

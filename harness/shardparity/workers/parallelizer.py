@@ -6,15 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from shardparity.cases.abilities import METHODS, Abilities
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
 from shardparity.catalog.blame import or_unavailable
 from shardparity.config.own_models import registered_models
+from shardparity.config.parallelizers import METHODS, Abilities
 from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
-from shardparity.parallelizers.loading import as_parallelizer, load_parallelizer
-from shardparity.parallelizers.plain_function import PlainFunction
+from shardparity.parallelizers.loading import PlainFunction, as_parallelizer, load_parallelizer
 from shardparity.parallelizers.protocol import reason_to_decline
 from shardparity.system.errors import UsageError, suggestion
 from shardparity.system.importing import import_user_module, load_module_file

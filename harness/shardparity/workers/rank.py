@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from shardparity.cases.abilities import splits_as_it_loads
 from shardparity.cases.case import Case
 from shardparity.catalog import hub_kernels
 from shardparity.catalog.copying import copy_of, move
+from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.diagnosis.conclusion import Record
 from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.protocol import Context
@@ -23,7 +23,7 @@ from shardparity.system.errors import ParityWarning, UnavailableError
 from shardparity.system.pickling import Pickled
 from shardparity.tensors.gathering import from_every_rank
 from shardparity.tensors.messages import pickled
-from shardparity.workers import doctor, joining
+from shardparity.workers import environment, joining
 from shardparity.workers.checks import check_module, trace
 from shardparity.workers.determinism import notes_on_determinism
 from shardparity.workers.devices import find_devices
@@ -49,7 +49,7 @@ class RankWorker(ParallelizerWorker):
         self._scratch = folder / "scratch"
         self._shares_a_folder = not is_launched or all(from_every_rank(folder.is_dir()))
 
-    try_a_collective = staticmethod(doctor.collective)
+    try_a_collective = staticmethod(environment.collective)
 
     def build_ahead(self, case: Case) -> None:
         """While it would be idle. Whatever fails is left to that case to find."""

@@ -28,8 +28,7 @@ from shardparity.evidence.slices import why_not_serialized
 from shardparity.evidence.weights import weigh
 from shardparity.parallelizers.loading import load_parallelizer
 from shardparity.parallelizers.protocol import reason_to_decline
-from shardparity.results.failure import Failure
-from shardparity.results.result import Cost, Diagnosis, Evidence, Extent, Finding, Result, Verdict
+from shardparity.results.result import Cost, Diagnosis, Evidence, Extent, Failure, Finding, Result, Verdict
 from shardparity.system.errors import DeviceError, UnavailableError, UsageError, one_line
 from shardparity.system.pickling import Pickled
 from shardparity.tensors.mesh import replica_of

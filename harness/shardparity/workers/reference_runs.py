@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from shardparity.cases.abilities import splits_as_it_loads
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
 from shardparity.cases.lookahead import DEPTH
@@ -23,6 +22,7 @@ from shardparity.compare.noise import NUDGED_RUNS, nudge
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
 from shardparity.config.call_kinds import keyed, unkeyed
+from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.diagnosis.conclusion import Record
 from shardparity.evidence.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.evidence.weights import Holding, holding_of
@@ -46,14 +46,15 @@ from shardparity.system.errors import (
     one_line,
     some_of,
 )
-from shardparity.tensors.digests import digest
+from shardparity.tensors.contents import digest
 from shardparity.workers.checks import check_module, trace, varied_calls
-from shardparity.workers.devices import find_devices, supporting
+from shardparity.workers.devices import find_devices, idle_cores, supporting
 from shardparity.workers.models import arithmetic_of, build_for, dtype_of
-from shardparity.workers.threads import idle_cores
 
 # Not a multiple of any usual number of micro-batches, so that no two steps get the same ones.
 _MADE_UP_BATCHES = 5
+RunKind = tuple[int, torch.device | None, torch.dtype, int | None]
+"""The replica, any device other than the tested one, the dtype, and the seed of any nudge."""
 
 
 class _DrawsError(Exception):
@@ -65,24 +66,24 @@ class ReferenceRuns:
     """One check of the unsplit model."""
 
     calls: Calls
+    stream: list[Batch]
+    impossible: dict[str, str]
     watches_draws: bool
     """Already in the plain run. Otherwise the float64 run shows whether the model draws random numbers."""
-    is_abridged: bool = False
+    is_abridged: bool
     """Its varied calls had fewer nudged runs. That can only make the noise smaller, so a clear pass stands."""
-    nudges: int = NUDGED_RUNS
+    nudges: int
+    portable: Portable | None
     baselines: list[Baseline] = field(default_factory=list)
     """One for each replica. They are all the same where the replicas train together."""
-    stream: list[Batch] = field(default_factory=list)
     choices: dict[int, Choices] = field(default_factory=lambda: defaultdict(Choices))
     draws: dict[int, bool] = field(default_factory=dict)
     """By replica, whether the plain run drew random numbers."""
     optional: set[str] = field(default_factory=set)
-    impossible: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     against_cpu: Verdict | None = None
     """On an accelerator, how its unsplit run stands against the CPU's."""
     inconclusive_reason: str | None = None
-    portable: Portable | None = None
 
     def calls_of_run(self, nudge_seed: int | None) -> list[Call]:
         if self.portable:
@@ -138,27 +139,11 @@ class Reference:
         """Starts again without any optional call that turns out to be no standard for the twin."""
         stream = self._stream(case.microbatches) if case.traits.trains else []
         batch = stream[0] if stream else self.batch
-        calls = Calls(
-            case.traits,
-            varied_calls(case.check),
-            self.model,
-            self._spec,
-            batch,
-            self._replicas,
-            self._settings,
-            case.turn,
-        )
+        calls = Calls(case, varied_calls(case.check), self.model, batch)
         watches = not self._has_a_float64_run(case)
         while True:
-            runs = ReferenceRuns(
-                calls,
-                watches,
-                abridges and bool(calls.made),
-                nudges,
-                stream=stream,
-                impossible=dict(impossible or {}),
-                portable=portable,
-            )
+            is_abridged = abridges and bool(calls.made)
+            runs = ReferenceRuns(calls, stream, dict(impossible or {}), watches, is_abridged, nudges, portable)
             try:
                 if self._take_baselines(case, runs, device):
                     return runs
@@ -259,23 +244,13 @@ class Reference:
         replicas = range(1 if case.traits.trains else self._replicas)
         return [[trace(subject(replica, None, *kind), extent) for kind in kinds] for replica in replicas]
 
-    def _observe(
-        self,
-        case: Case,
-        runs: ReferenceRuns,
-        replica: int,
-        device: torch.device | None,
-        dtype: torch.dtype,
-        nudge_seed: int | None,
-    ) -> Observation:
+    def _observe(self, case: Case, runs: ReferenceRuns, *kind: *RunKind) -> Observation:
+        replica, device, dtype, nudge_seed = kind
         key = (case.microbatches, device, dtype, nudge_seed)
         if lent := self._lent.pop((case.check, *key), None):
             runs.notes += lent[1]
             return lent[0]
-        subject, is_plain = (
-            self.subject(case, runs, replica, device, dtype, nudge_seed),
-            (dtype, nudge_seed) == (self._dtype, None),
-        )
+        subject, is_plain = self.subject(case, runs, *kind), (dtype, nudge_seed) == (self._dtype, None)
         # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
         subject.calls.varied = [] if replica else runs.calls_of_run(nudge_seed)
         subject.measures_noise = not is_plain
@@ -297,16 +272,8 @@ class Reference:
             self._lent[other, *key] = check_module(other).measured_by(seen), subject.notes
         return seen
 
-    def subject(
-        self,
-        case: Case,
-        runs: ReferenceRuns,
-        replica: int,
-        device: torch.device | None,
-        dtype: torch.dtype,
-        nudge_seed: int | None,
-    ) -> ReferenceSubject:
-        """On the tested device, unless another is given."""
+    def subject(self, case: Case, runs: ReferenceRuns, *kind: *RunKind) -> ReferenceSubject:
+        replica, device, dtype, nudge_seed = kind
         place = device or (supporting(dtype, self.device) if dtype == torch.float64 else self.device)
         model = move(cast(copy_of(self.model), dtype), place)
         if nudge_seed is not None:

@@ -17,8 +17,7 @@ from shardparity.catalog.determinism import for_training, without_router_loss
 from shardparity.inputs.batch import Arguments
 from shardparity.inputs.derived import prompts
 from shardparity.results.result import Result
-from shardparity.system.errors import UsageError
-from shardparity.system.files import explain_unwritable, fixture_path, write_atomically
+from shardparity.system.files import fixture_path, write_atomically, writing
 from shardparity.tensors.mesh import replica_of
 from shardparity.workers import staging
 from shardparity.workers.reference_runs import Reference
@@ -37,14 +36,12 @@ def write(reference: Reference, case: Case, result: Result, code: str | None, fo
     # The plain script makes the usual calls alone.
     usual = reference.runs(case).baselines[0].observation.calls
     is_plain &= any(not usual.get(each.call) for each in result.findings) or "--skip-calls" not in result.message
-    try:
+    with writing(f"to {folder}", "change --repro"):
         if code and is_plain and case.plan.degrees and (is_saving or case.traits.has_script):
             text = _standalone(case, reference, code, found, folder)
         else:
             text = _template("harness").substitute(found=repr(found), arguments=_arguments(case))
         write_atomically(folder / "repro.py", text.encode())
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {explain_unwritable(error, 'change --repro')}") from None
     return str(folder / "repro.py")
 
 

@@ -13,7 +13,7 @@ from shardparity.parallelizers.builtin.patching import Undo
 from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.wrapping import Forward, around, wrap_method
 from shardparity.system.errors import UsageError
-from shardparity.tensors.digests import digest, fingerprint
+from shardparity.tensors.contents import digest, fingerprint
 from shardparity.tensors.seeding import reseed
 
 

@@ -12,19 +12,13 @@ from shardparity.catalog.shrinking.rules import is_kind
 from shardparity.catalog.shrinking.shrinker import configs_within
 from shardparity.config.plan import Plan
 from shardparity.parallelizers.builtin.composition import Composition
-from shardparity.system.errors import PlanError, UsageError, one_line, some_of
+from shardparity.system.errors import PlanError, refusing, some_of
 
 
 def full_size_remarks(spec: ModelSpec, plans: list[Plan]) -> dict[Plan, list[str]]:
     """The arithmetic is the built-in parallelizer's, whichever is tested."""
-    try:
+    with refusing(f"no {spec.class_name} can be built from {spec.location}:", "mend the config", 160):
         full = full_size_skeleton(spec)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"no {spec.class_name} can be built from {spec.location}: {one_line(error, 160)}; mend the config"
-        ) from None
     size = sum(weight.numel() for weight in full.parameters())
     remarks = []
     if quantization := getattr(full.config, "quantization_config", None):

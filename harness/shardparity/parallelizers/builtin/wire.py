@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardparity.parallelizers.builtin.packing import pack, unpack
 from shardparity.parallelizers.mesh import gloo_group_like
-from shardparity.tensors.digests import as_bytes
+from shardparity.tensors.contents import as_bytes
 from shardparity.tensors.gathering import from_every_rank
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from shardparity.system.errors import UsageError
-from shardparity.system.files import explain_unwritable, write_atomically
+from shardparity.system.files import write_atomically, writing
 
 SCHEMA = 2
 SHARDS = "shards"
@@ -31,12 +31,8 @@ def begin(place: Path) -> None:
     if kept and _step_of(kept[-1]) >= _step_of(place):
         raise UsageError(f"{kept[-1]} is from another run; remove it, or save {place.name} in another folder")
     shutil.rmtree(place / SHARDS, ignore_errors=True)
-    try:
+    with writing(place, "choose another folder"):
         place.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"cannot write {error.filename}: {explain_unwritable(error, 'choose another folder')}"
-        ) from None
 
 
 def complete(place: Path, progress: Mapping[str, Any], keep: int) -> None:

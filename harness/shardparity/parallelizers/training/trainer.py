@@ -1,6 +1,7 @@
 """The training and evaluation program that a `Training` describes."""
 
 import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
+from shardparity.catalog.units import find_units
 from shardparity.config.plan import Plan
 from shardparity.config.training import Training
 from shardparity.parallelizers.protocol import Context
@@ -20,8 +23,8 @@ from shardparity.parallelizers.training.feed import Feed
 from shardparity.parallelizers.training.merged import save_merged
 from shardparity.parallelizers.training.microbatches import Microbatch
 from shardparity.parallelizers.training.optimizer import SplitOptimizer, State
-from shardparity.parallelizers.training.recompute import recomputing
 from shardparity.parallelizers.training.results import Losses, Step, Update
+from shardparity.parallelizers.wrapping import wrap_method
 from shardparity.system.errors import UsageError
 from shardparity.system.seeds import derive_seed
 from shardparity.tensors.mesh import replica_of
@@ -223,3 +226,12 @@ def _register(hooks: dict[int, Callable[..., None]], hook: Callable[..., None]) 
     handle = RemovableHandle(hooks)
     hooks[handle.id] = hook
     return handle
+
+
+@contextlib.contextmanager
+def recomputing(model: nn.Module) -> Iterator[None]:
+    """Calls that are made meanwhile keep each layer's input alone, and run the layer again in the backward pass."""
+    with contextlib.ExitStack() as undo:
+        for layer in find_units(model).layer_modules:
+            undo.callback(wrap_method(layer, lambda run: functools.partial(checkpoint, run, use_reentrant=False)))
+        yield

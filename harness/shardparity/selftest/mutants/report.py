@@ -5,12 +5,11 @@ from collections import Counter
 from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
 from shardparity.config.base import FLAGS
 from shardparity.config.flags import given
 from shardparity.config.settings import Settings
-from shardparity.reporting.text import environment_line, escape_terminal, explanation
+from shardparity.reporting.text import environment_line, explanation, say
 from shardparity.results.recording import Recording
 from shardparity.results.result import Outcome, Result
 from shardparity.selftest.mutants.hosts import share_out
@@ -39,7 +38,7 @@ def run_mutants(console: Console, count: str, flags: dict[str, Any], recording: 
     for host, share in share_out(int(count)):
         with open_session(host, flags) as session, console.status(f"{share} mutants of {host}"):
             if not hosts:
-                _say(console, environment_line(session.environment, settings.dtype, settings.seed))
+                say(console, environment_line(session.environment, settings.dtype, settings.seed))
             if recording:
                 recording.run.environment = session.environment
             hosts.append(try_host(session, host, share, keep))
@@ -49,45 +48,41 @@ def run_mutants(console: Console, count: str, flags: dict[str, Any], recording: 
     return conclude(console, hosts)
 
 
-def _say(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(escape_terminal(text), style), soft_wrap=True)
-
-
 def _print_host(console: Console, tried: Tried) -> None:
     caught = sum(bool(trial.catch) for trial in tried.trials)
-    _say(console, f"\n{tried.host}: caught {caught} of {len(tried.trials)}", "bold")
+    say(console, f"\n{tried.host}: caught {caught} of {len(tried.trials)}", "bold")
     for control in tried.controls.values():
         if control.outcome is not Outcome.PASS:
             said = f"{control.check} is left out, since without a fault it gives {control.outcome}"
-            _say(console, f"{said}: {explanation(control)}", "yellow")
+            say(console, f"{said}: {explanation(control)}", "yellow")
     for trial in tried.trials:
         if not trial.catch:
             _print_survivor(console, trial)
 
 
 def _print_survivor(console: Console, trial: Trial) -> None:
-    _say(console, f"broken, since its own code raised: {trial.breakage}" if trial.breakage else "survived", "bold red")
+    say(console, f"broken, since its own code raised: {trial.breakage}" if trial.breakage else "survived", "bold red")
     outcomes = ", ".join(f"{result.check} {result.outcome}" for result in trial.results.values())
     lines = {"witness": trial.drawn.witness, "checks": outcomes or "none", "repeat with": trial.command}
     for label, text in (trial.drawn.mutant.in_words | lines).items():
-        _say(console, f"  {label + ':':<12} {text}")
+        say(console, f"  {label + ':':<12} {text}")
 
 
 def conclude(console: Console, hosts: list[Tried]) -> int:
-    _say(console, "\n" + _ROW.format("kind", "mutants", "caught", "survived", "broken", "discarded"), "bold")
+    say(console, "\n" + _ROW.format("kind", "mutants", "caught", "survived", "broken", "discarded"), "bold")
     for kind in dict.fromkeys(tried.host.kind for tried in hosts):
-        _say(console, _row(kind, [tried for tried in hosts if tried.host.kind == kind]))
-    _say(console, _row("all", hosts))
+        say(console, _row(kind, [tried for tried in hosts if tried.host.kind == kind]))
+    say(console, _row("all", hosts))
     trials = [trial for tried in hosts for trial in tried.trials]
     catches = Counter(f"{trial.catch.check} {trial.catch.outcome}" for trial in trials if trial.catch)
     if catches:
-        _say(console, "\nfirst caught by: " + ", ".join(f"{how} {number}" for how, number in catches.most_common()))
+        say(console, "\nfirst caught by: " + ", ".join(f"{how} {number}" for how, number in catches.most_common()))
     caught = catches.total()
     is_sound = 100 * caught >= _LEAST_PERCENT_CAUGHT * len(trials)
     # Rounded down, so that a failing share never reads as the least that passes.
     share = f"{1000 * caught // len(trials) / 10:g}%"
     said = f"shardparity caught {caught} of {len(trials)} mutants ({share}); {_LEAST_PERCENT_CAUGHT}% are needed"
-    _say(console, said, "bold green" if is_sound else "bold red")
+    say(console, said, "bold green" if is_sound else "bold red")
     return 0 if is_sound else 1
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardparity.parallelizers.builtin.pipeline.effects import Snapshot
 from shardparity.parallelizers.builtin.pipeline.tape import Absent, Entry, Tape
-from shardparity.tensors.masks import ordinary
+from shardparity.tensors.contents import ordinary
 
 # As vectors, these run along the tokens, even where there happen to be as many tokens as rows.
 _PER_TOKEN = {"position_ids", "decoder_position_ids", "cache_position"}

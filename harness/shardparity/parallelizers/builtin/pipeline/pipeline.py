@@ -17,10 +17,9 @@ from shardparity.catalog.units import Units, find_units
 from shardparity.config.plan import Plan
 from shardparity.parallelizers.builtin import agreement
 from shardparity.parallelizers.builtin.patching import Undo, first_of, using_attributes, using_weights, with_first
-from shardparity.parallelizers.builtin.pipeline.allocation import allocate
 from shardparity.parallelizers.builtin.pipeline.backward import Leaves
 from shardparity.parallelizers.builtin.pipeline.cache import StageCache
-from shardparity.parallelizers.builtin.pipeline.layout import lay_out
+from shardparity.parallelizers.builtin.pipeline.layout import allocate, lay_out
 from shardparity.parallelizers.builtin.pipeline.microbatches import Arguments
 from shardparity.parallelizers.builtin.pipeline.order import order_of
 from shardparity.parallelizers.builtin.pipeline.placement import Placement

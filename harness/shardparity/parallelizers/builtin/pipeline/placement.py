@@ -12,7 +12,7 @@ from shardparity.parallelizers.builtin.patching import put_weight, slots_of
 from shardparity.parallelizers.builtin.pipeline.layout import Layout
 from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.system.errors import UsageError
-from shardparity.tensors.digests import digest
+from shardparity.tensors.contents import digest
 from shardparity.tensors.host import to_host
 
 

@@ -1,10 +1,12 @@
-"""Short texts that tell tensors apart."""
+"""What a tensor holds: digests that tell tensors apart, and masks among its values."""
 
 import hashlib
 
 import torch
 
 _FINGERPRINT_ELEMENTS = 4096
+# Masks are written into scores as -1e4, -1e9 or the lowest float. Their rounding would swamp the rest.
+MASK_MAGNITUDE = 5e3
 
 
 def digest(tensor: torch.Tensor) -> str:
@@ -22,3 +24,8 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().reshape(-1)
     # A single element counts as contiguous whatever its stride, but cannot then be reinterpreted.
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+def ordinary(tensor: torch.Tensor) -> torch.Tensor:
+    """With zeros for masks, which would outweigh everything else."""
+    return torch.where(tensor.abs() < MASK_MAGNITUDE, tensor, 0).double()

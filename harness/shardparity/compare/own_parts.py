@@ -1,12 +1,13 @@
-"""Tensor parallelism leaves each rank with the attentions and cache of its own heads, which is no fault."""
+"""A rank may keep the attentions and the cache of its own heads, or of its own layers, which is no fault."""
 
 import re
+from collections import defaultdict
 from typing import Any
 
 import torch
 
 from shardparity.compare.observation import Measured, Observation
-from shardparity.config.call_kinds import names_of, unkeyed
+from shardparity.config.call_kinds import keyed, names_of, unkeyed
 from shardparity.config.plan import Plan
 from shardparity.tensors.mesh import lines_along
 
@@ -14,6 +15,8 @@ _HEAD_AXIS = 1
 _BY_HEAD = re.compile(r"attentions|cache|past_|\.layers\[\d+\]\.(keys|values)")
 # Rows, heads, tokens, and one or two more. Integers by head, such as hash buckets, may lack the last.
 _LEAST_AXES = 4
+_LAYER = re.compile(r"[\w.]*(cache|past_)[\w.]*\[\d+\]")
+_WITHIN_A_CACHE = re.compile(r"type\([\w.]*(cache|past_)\w*\.")
 
 
 def pool_heads(plan: Plan, references: list[Observation], observations: list[Observation]) -> list[str]:
@@ -56,3 +59,31 @@ def _copies_of_each_head(shares: list[Any], whole: Any) -> int:
     if sum(held) == heads:
         return 1
     return len(shares) // heads if heads > 1 and set(held) == {1} and len(shares) % heads == 0 else 0
+
+
+def excuse_other_stages_caches(plan: Plan, references: list[Observation], observations: list[Observation]) -> bool:
+    """A stage need not have a layer's cache that another stage of its pipeline answers for. Says if any lacked one."""
+    excused = False
+    for members in lines_along(plan, "pp") if plan.pp > 1 else ():
+        group = [observations[rank] for rank in members]
+        layers: dict[str, set[str]] = defaultdict(set)
+        every = {name for seen in (references[members[0]], *group) for name in seen.values}
+        every = {name for name in every if "cache" in name or "past_" in name}
+        # A cache that grows as it is filled has shorter lists where layers are lacking.
+        containers = set(filter(_WITHIN_A_CACHE.match, every))
+        for name in every:
+            if layer := _LAYER.search(name):
+                layers[keyed(layer[0], unkeyed(name)[1])].add(name)
+        for names in layers.values():
+            lacking = [seen for seen in group if not any(_has_data(seen.values.get(name)) for name in names)]
+            for seen in lacking if len(lacking) < len(group) else ():
+                seen.elsewhere |= names | containers
+                excused = True
+        for seen in group:
+            seen.values = {name: value for name, value in seen.values.items() if name not in seen.elsewhere}
+    return excused
+
+
+def _has_data(value: object) -> bool:
+    tensor = value.tensor if isinstance(value, Measured) else value
+    return isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel() > 0

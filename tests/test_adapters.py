@@ -61,3 +61,21 @@ def test_the_tracer(shardparity):
 def test_deepspeed_says_how_to_install_it(shardparity):
     finished = shardparity("check", "LlamaForCausalLM", "--tp", 2, "--parallelizer", "deepspeed")
     assert (finished.status, "shardparity[deepspeed]" in finished.err) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(find_spec("deepspeed") is None, reason="run: tox -e deepspeed")
+def test_deepspeed_splits_for_inference_and_for_training(shardparity):
+    words = ("--tp", 2, "--parallelizer", "deepspeed", "--checks", "forward,gradients,training,generate,checkpoint")
+    finished = shardparity("check", "LlamaForCausalLM", *words)
+    assert finished.outcomes == ["pass", "pass", "pass", "mismatch", "unsupported"]
+    assert finished.results[3]["wrong"] == ["ranks that are seeded apart sample the same tokens"]
+
+
+def test_a_pipelines_own_schedule_gets_no_call_that_it_could_not_make(shardparity):
+    def kinds(parallelizer):
+        words = ("--parallelizer", parallelizer, "--checks", "gradients", "--skip-calls", "long,eager,many-rows")
+        result = shardparity("check", "GPT2LMHeadModel", *words).result
+        return result["outcome"], any("two forward passes" in call for call in result["calls"])
+
+    assert (kinds("builtin"), kinds("ways_in:OwnSchedule")) == (("pass", True), ("pass", False))

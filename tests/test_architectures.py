@@ -27,12 +27,20 @@ def test_every_auto_mapping_is_enumerated():
 
 
 def test_every_shipped_recipe_is_valid():
+    assert {"t5", "whisper"} <= shipped_recipes().keys()
     assert all(recipe_for(name).model_fields_set for name in shipped_recipes())
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "deepseek_v3", "nemotron_h", "llama4_text", "qwen2_5_vl", "swin"])
 def test_shrinking_keeps_every_kind_of_module(model_type):
     assert lost_kinds(full_size_skeleton(leading(model_type)), skeleton(leading(model_type))) == []
+
+
+def test_a_kind_of_module_that_shrinking_lost_is_named():
+    tiny = skeleton(leading("mixtral"))
+    for layer in tiny.model.layers:
+        del layer.mlp
+    assert "MixtralSparseMoeBlock" in " ".join(lost_kinds(full_size_skeleton(leading("mixtral")), tiny))
 
 
 def test_a_sub_config_keeps_what_its_parent_set():
@@ -99,7 +107,9 @@ def test_other_architectures_pass(shardparity, model, words):
 def test_a_router_loss_does_not_cost_the_cached_step(shardparity):
     finished = shardparity("check", "MixtralForCausalLM", "--checks", "forward,generate")
     assert finished.outcomes == ["pass", "pass"]
-    assert not [note for result in finished.results for note in result["notes"] if "cannot" in note]
+    forward, generate = (result["calls"] for result in finished.results)
+    assert any(call.startswith("one token on the cache") for call in forward)
+    assert "greedy search, sdpa" in generate
 
 
 def test_a_users_recipe_changes_the_tiny_model(shardparity, folder):

@@ -12,6 +12,7 @@ from shardparity.compare.padding import padded_positions
 from shardparity.compare.precision import comparable
 from shardparity.compare.verdict import decide
 from shardparity.evidence.weights import holding_of, weigh
+from shardparity.results.result import Failure, Outcome
 from shardparity.system.errors import UnavailableError
 
 CPU = torch.device("cpu")
@@ -29,6 +30,21 @@ def verdict(exact, *twins, atol=None, rtol=None):
 
     baseline = take_baseline(observe, torch.float32, atol, rtol)
     return decide([baseline] * len(twins), [Observation({"x": Measured(twin)}) for twin in twins])
+
+
+def test_a_verdict_needs_no_ranks_and_changes_no_observation():
+    whole = torch.randn(2, 4, 3, 3, dtype=torch.float64)
+
+    def observation(attentions):
+        return Observation({"x": Measured(whole.to(attentions)), "attentions": Measured(attentions)}, main="x")
+
+    baseline = take_baseline(lambda dtype, _: observation(whole.to(dtype)), torch.float32, None, None)
+    ranks = [observation(heads) for heads in whole.float().chunk(2, 1)]
+    hang = Failure(Outcome.TIMEOUT, "no answer")
+    assert decide([baseline] * 2, ranks, plan=Plan(tp=2)).outcome == "pass"
+    assert decide([baseline] * 2, ranks, "nothing was split", plan=Plan(tp=2)).outcome == "inconclusive"
+    assert decide([baseline] * 2, ranks, plan=Plan(tp=2), failure=hang).outcome == "timeout"
+    assert decide([baseline] * 2, ranks).wrong == ["attentions"]
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 
-from shardparity import PipelinedModel, Plan, UsageError, checks, model_pairs, pipelined_class, register_pipelined
+from shardparity import PipelinedModel, Plan, UsageError, model_pairs, pipelined_class, register_pipelined
+from shardparity.cases.checks import CHECKS, Check
 from shardparity.cases.spec import Task
 from shardparity.catalog import classes
 from shardparity.catalog.build import build
@@ -16,8 +17,8 @@ from shardparity.config.parallelizers import Abilities
 from shardparity.config.settings import Settings
 from shardparity.inputs.make import make_batch
 from shardparity.inputs.text import shard_edges
-from shardparity.run import matrix
 from shardparity.run.matrix import Matrix, representatives
+from shardparity.workers.catalog import CatalogWorker
 
 
 def tiny(name, seed=0):
@@ -134,14 +135,10 @@ def test_text_is_awkward():
 
 
 def profile(**settings):
-    def ask(job, *arguments):
-        if job.endswith("draws_in_training"):
-            return arguments[0].model_type in ("bert", "t5")
-        if arguments:
-            return [spec for spec in arguments[0] if spec.model_type == "mixtral"]
-        return getattr(classes, job.partition(":")[2])()
-
-    return Matrix(Settings(**settings), ask, Abilities(frozenset(), {}, (), {})).for_run().cases
+    catalog = CatalogWorker()
+    catalog.draws_in_training = lambda spec: spec.model_type in ("bert", "t5")
+    catalog.with_experts = lambda specs: [spec for spec in specs if spec.model_type == "mixtral"]
+    return Matrix(Settings(**settings), catalog, Abilities(frozenset(), {}, (), {})).for_run().cases
 
 
 def test_the_quick_profile_has_every_family_and_task():
@@ -152,8 +149,8 @@ def test_the_quick_profile_has_every_family_and_task():
 
 def test_the_quick_profile_stays_its_size_as_checks_are_added(monkeypatch):
     in_turn = [case for case in profile() if case.check != "dropout"]
-    assert len({(case.check, case.plan) for case in in_turn}) == 3 * (len(checks.NAMES) - 1)
-    monkeypatch.setattr(matrix, "DEFAULT_CHECKS", checks.NAMES[:2])
+    assert len({(case.check, case.plan) for case in in_turn}) == 3 * (len(CHECKS) - 1)
+    monkeypatch.setitem(CHECKS, "another", Check("another"))
     assert len(profile()) == len(in_turn)
 
 

@@ -139,6 +139,11 @@ def test_conditions_are_read_and_refused():
             Mutant.parse(NO_MLP | {"when": [text]}, "--option")
 
 
+def keep_checks(monkeypatch, *names):
+    """`selftest` has no --checks."""
+    monkeypatch.setattr(matrix, "CHECKS", {name: matrix.CHECKS[name] for name in names})
+
+
 @pytest.mark.slow
 def test_mutants_are_caught_survive_or_are_broken(shardparity, monkeypatch):
     mutants = [
@@ -147,7 +152,7 @@ def test_mutants_are_caught_survive_or_are_broken(shardparity, monkeypatch):
         Mutant(**NO_MLP, when=["rows>100000"]),
         Mutant(place="weight", target="lm_head.nothing", corruption="zeroed"),
     ]
-    monkeypatch.setattr(matrix, "DEFAULT_CHECKS", ("forward", "gradients"))
+    keep_checks(monkeypatch, "forward", "gradients")
     monkeypatch.setattr(report, "share_out", lambda count: [(HOSTS["decoder"], count)])
     monkeypatch.setattr(trial, "_draw", lambda *_: ([Witnessed(each, "a call") for each in mutants], 7))
     finished = shardparity("selftest", "--mutants", 4, "--out", "run.json")
@@ -163,7 +168,7 @@ def test_mutants_are_caught_survive_or_are_broken(shardparity, monkeypatch):
 
 
 def test_a_check_that_the_right_split_fails_catches_nothing(shardparity, monkeypatch):
-    monkeypatch.setattr(matrix, "DEFAULT_CHECKS", ("forward",))
+    keep_checks(monkeypatch, "forward")
     monkeypatch.setattr(trial, "PARALLELIZER", "shardparity.selftest.planted.encoder:split")
     finished = shardparity("selftest", "--mutants", 1)
     assert finished.status == 1

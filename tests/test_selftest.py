@@ -2,8 +2,6 @@
 
 import pytest
 
-from shardparity import checks
-from shardparity.run import matrix
 from shardparity.selftest import report
 from shardparity.selftest.faults import full_name, planted_faults
 from shardparity.system.importing import load_attribute
@@ -15,8 +13,7 @@ def test_every_fault_and_host_exists():
     assert all(callable(load_attribute(full_name(name))) for each in faults for name in (each.planted, each.host.right))
 
 
-def test_faults_are_caught_and_named(shardparity, monkeypatch):
-    monkeypatch.setattr(matrix, "DEFAULT_CHECKS", checks.NAMES)
+def test_faults_are_caught_and_named(shardparity):
     finished = shardparity("selftest", "layer-skipped", "routing-gradients-stay-local", "hooks-stay-behind")
     assert finished.status == 0
     assert "caught 3 of 3, and named the right module or parameter for 3 of the 3" in finished.out

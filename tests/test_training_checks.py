@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardparity import checks
+from shardparity.cases.checks import CHECKS
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def verdict(shardparity):
     "model", ["LlamaForCausalLM", pytest.param("T5ForConditionalGeneration", marks=pytest.mark.slow)]
 )
 def test_every_check_passes_on_two_splits_at_once(shardparity, model):
-    finished = shardparity("check", model, "--pp", 2, "--tp", 2, "--checks", ",".join(checks.NAMES))
+    finished = shardparity("check", model, "--pp", 2, "--tp", 2, "--checks", ",".join(CHECKS))
     outcomes = {result["check"]: result["outcome"] for result in finished.results}
     assert outcomes.pop("dropout") == ("unavailable" if "Llama" in model else "pass")
     assert list(outcomes.values()) == ["pass"] * 6

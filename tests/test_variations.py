@@ -6,11 +6,12 @@ from functools import cache
 import pytest
 import torch
 
-from shardparity.cases.checks import CHECKS
+from shardparity.cases.case import Case
 from shardparity.catalog.build import build
 from shardparity.catalog.classes import find_class
 from shardparity.catalog.determinism import for_training
 from shardparity.config.call_kinds import KINDS
+from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
 from shardparity.inputs import derived
 from shardparity.inputs.calls import Calls
@@ -22,12 +23,16 @@ LLAMA = "LlamaForCausalLM"
 MODELS = [LLAMA, "BertForMultipleChoice", "BartForConditionalGeneration", "ViTModel", "Wav2Vec2ForCTC"]
 
 
+def calls_of(check, model, spec, batch, replicas=1):
+    return Calls(Case(spec, Plan(dp=replicas), check, {}, Settings()), varied_calls(check), model, batch)
+
+
 @cache
 def made(name, check="forward", replicas=1):
     spec = find_class(name)
     model = build(spec).model
     batch = make_batch(model, spec, replicas=replicas)
-    return model, batch, Calls(CHECKS[check], varied_calls(check), model, spec, batch, replicas, Settings()).made
+    return model, batch, calls_of(check, model, spec, batch, replicas).made
 
 
 def call_of(kind, name=LLAMA, *more):
@@ -107,7 +112,7 @@ def test_shifted_labels_are_as_many_as_the_models_own_and_not_the_same():
 
 def test_the_halves_of_a_call_have_all_its_variations_between_them():
     spec, (model, batch, _) = find_class(LLAMA), made(LLAMA)
-    calls = Calls(CHECKS["gradients"], varied_calls("gradients"), model, spec, batch, 1, Settings())
+    calls = calls_of("gradients", model, spec, batch, 1)
     call = next(call for call in calls.made if {"frozen", "many-rows"} <= set(call.kinds))
     first, second = (set(half.kinds) - {"few-rows"} for half in calls.halves(call))
     assert (first | second, first & second) == (set(call.kinds), {"frozen", "no-labels"})
@@ -116,7 +121,7 @@ def test_the_halves_of_a_call_have_all_its_variations_between_them():
 def test_a_large_model_gets_every_kind_in_small_calls(monkeypatch):
     spec, (model, batch, tiny) = find_class(LLAMA), made(LLAMA)
     monkeypatch.setattr("shardparity.inputs.sizes._LARGE_MODEL", 0)
-    calls = Calls(CHECKS["forward"], varied_calls("forward"), model, spec, batch, 1, Settings()).made
+    calls = calls_of("forward", model, spec, batch, 1).made
     assert {kind for call in calls for kind in call.kinds} == {kind for call in tiny for kind in call.kinds}
     assert max(call.batch.inputs["input_ids"].numel() for call in calls if "input_ids" in call.batch.inputs) <= 64
 

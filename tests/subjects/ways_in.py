@@ -9,6 +9,7 @@ import ordinary
 import splits
 import training_faults
 from shardparity import Shard, register_model
+from shardparity.parallelizers.builtin import BuiltinParallelizer
 
 
 class FromFolder:
@@ -122,3 +123,7 @@ def wrapped_by_the_split(model, mesh):
 def wrapped_model():
     ids = torch.randint(211, (5, 7))
     return Wrapper(ordinary.small()), {"input_ids": ids, "labels": ids.masked_fill(ids < 60, -100)}
+
+
+class OwnSchedule(BuiltinParallelizer):
+    answers_on_every_stage = False

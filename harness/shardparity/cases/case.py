@@ -40,6 +40,11 @@ class Case:
         return self.turn in (None, TURNS - 1)
 
     @property
+    def has_own_schedule(self) -> bool:
+        """The parallelizer's trainer drives a pipeline, whose last stage alone has the output."""
+        return "trainer" in self.methods and self.plan.pp > 1
+
+    @property
     def variant(self) -> str:
         """What the run changed about the model's calls, their inputs or the tolerance. Empty for the standard ones."""
         settings, parts = self.settings, []
@@ -69,16 +74,10 @@ class Case:
     def id(self) -> str:
         """Stable between runs and machines, since runs are compared by it."""
         options = ",".join(f"{name}={as_json(value)}" for name, value in sorted(self.options.items()))
-        return "/".join(
-            [
-                f"{self.spec.source}:{self.spec}",
-                self.settings.parallelizer + (f"({options})" if options else ""),
-                str(self.plan),
-                self.check + (f"({self.variant})" if self.variant else ""),
-                self.settings.dtype,
-                f"seed{self.settings.seed}",
-            ]
-        )
+        parallelizer = self.settings.parallelizer + (f"({options})" if options else "")
+        check = self.check + (f"({self.variant})" if self.variant else "")
+        model, settings = f"{self.spec.source}:{self.spec}", self.settings
+        return f"{model}/{parallelizer}/{self.plan}/{check}/{settings.dtype}/seed{settings.seed}"
 
     @property
     def microbatches(self) -> int:
@@ -88,7 +87,7 @@ class Case:
     @property
     def reference_key(self) -> tuple[Any, ...]:
         """Cases of one run that differ in this cannot share the unsplit model's runs."""
-        return self.spec, self.plan.replicas, self.check, self.microbatches, self.turn
+        return self.spec, self.plan.replicas, self.check, self.microbatches, self.turn, self.has_own_schedule
 
     @property
     def file_name(self) -> str:

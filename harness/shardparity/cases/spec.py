@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from shardparity.system.files import read_fixture
+
 
 class Source(StrEnum):
     TINY = "tiny"
@@ -57,13 +59,8 @@ class Task(StrEnum):
 
     @property
     def decodes(self) -> bool:
-        return self in (
-            Task.CAUSAL_LM,
-            Task.SEQ2SEQ_LM,
-            Task.SPEECH_SEQ2SEQ,
-            Task.IMAGE_TEXT_TO_TEXT,
-            Task.MULTIMODAL_LM,
-        )
+        of_text = (Task.CAUSAL_LM, Task.SEQ2SEQ_LM)
+        return self in (*of_text, Task.SPEECH_SEQ2SEQ, Task.IMAGE_TEXT_TO_TEXT, Task.MULTIMODAL_LM)
 
 
 @dataclass(frozen=True)
@@ -106,3 +103,10 @@ class Reading:
 
     description: str
     specs: tuple[ModelSpec, ...]
+
+
+def explained(spec: ModelSpec, failure: str) -> str:
+    """Why a tiny model fails unsplit, where that is known. A recipe of the user's may have met another obstacle."""
+    is_as_shipped = spec.source is Source.TINY and not spec.recipes
+    known = read_fixture("obstacles.toml").get(spec.class_name) if is_as_shipped else None
+    return f"{known}; {failure}" if known else failure

@@ -24,9 +24,8 @@ def with_eager_attention(model: Any) -> nn.Module:
     eager: Any = copy_of(model)
     eager.set_attn_implementation("eager")
     if compat.attention_implementation(eager) != "eager":
-        tensors = dict(eager.named_parameters(remove_duplicate=False)) | dict(
-            eager.named_buffers(remove_duplicate=False)
-        )
+        tensors = dict(eager.named_parameters(remove_duplicate=False))
+        tensors |= dict(eager.named_buffers(remove_duplicate=False))
         with torch.random.fork_rng(devices=[]):
             eager = type(model)._from_config(copy.deepcopy(model.config), attn_implementation="eager")
         for name, tensor in tensors.items():

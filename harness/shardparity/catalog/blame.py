@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from shardparity.system.errors import UnavailableError, UnsupportedError, UsageError, one_line
+from shardparity.system.errors import DeviceError, UnavailableError, UnsupportedError, UsageError, one_line
 
 Made = TypeVar("Made")
 _MODEL_CODE = ("transformers.", "transformers_modules.", "torch.nn.modules.", "torch.autograd", "huggingface_hub.")
@@ -27,12 +27,12 @@ def require_working_device() -> None:
         torch.accelerator.synchronize()
 
 
-def or_unavailable(build: Callable[[], Made]) -> Made:
+def or_unavailable(build: Callable[[], Made], how: str = "or its inputs cannot be built:") -> Made:
     try:
         return build()
-    except (UsageError, UnavailableError, UnsupportedError, torch.OutOfMemoryError):
+    except (UsageError, UnavailableError, UnsupportedError, DeviceError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         if not is_the_models(error):
             raise
-        raise UnavailableError(f"the unsplit model or its inputs cannot be built: {one_line(error)}") from error
+        raise UnavailableError(f"the unsplit model {how} {one_line(error)}") from error

@@ -92,11 +92,8 @@ def find_ends(model: nn.Module) -> Ends:
         for name, weight in module.named_parameters(recurse=False)
         if weight.ndim > 1 and Slot(module, name) not in cut
     }
-    whole = {
-        layer.path: f"its weight is tied to that of {others[id(layer.matrix)]}"
-        for layer in layers
-        if id(layer.matrix) in others
-    } | whole
+    tied = (layer for layer in layers if id(layer.matrix) in others)
+    whole = {layer.path: f"its weight is tied to that of {others[id(layer.matrix)]}" for layer in tied} | whole
     return Ends([layer for layer in layers if layer.path not in whole], whole)
 
 

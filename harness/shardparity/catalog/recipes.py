@@ -13,13 +13,7 @@ from shardparity.config.recipe import Recipe
 from shardparity.system.errors import UsageError, nearest
 from shardparity.system.files import read_fixture
 
-_FILES = (
-    "recipes/core.toml",
-    "recipes/language.toml",
-    "recipes/vision.toml",
-    "recipes/audio.toml",
-    "recipes/multimodal.toml",
-)
+_FILES = [f"recipes/{name}.toml" for name in ("core", "language", "vision", "audio", "multimodal")]
 
 
 @cache

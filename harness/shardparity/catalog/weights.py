@@ -15,11 +15,8 @@ EMBEDDING_SPREAD = 0.3
 
 def neutral_weights(model: nn.Module) -> list[str]:
     """Weights that are all zeros or all ones, as an untrained model or a fresh adapter has them, frozen or not."""
-    return [
-        name
-        for name, weight in model.named_parameters()
-        if weight.is_floating_point() and weight.numel() and (not weight.any() or (weight == 1).all())
-    ]
+    floats = ((name, each) for name, each in model.named_parameters() if each.is_floating_point() and each.numel())
+    return [name for name, weight in floats if not weight.any() or (weight == 1).all()]
 
 
 @torch.no_grad()

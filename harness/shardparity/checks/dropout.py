@@ -40,16 +40,14 @@ def observe(subject: Subject) -> Observation:
     seen.main = keyed("loss", kept.words)
     # Each replica has batch statistics of its own by now.
     if subject.ranks.replicas == 1 or not keeps_statistics:
-        subject.calls.make(
-            seen, subject.usual_call("eval mode after training"), partial(_evaluating, subject, run, seen)
-        )
+        call = subject.usual_call("eval mode after training")
+        subject.calls.make(seen, call, partial(_evaluating, subject, run, seen))
     # Only the calls above have noise to measure.
     if not subject.measures_noise:
         if _draws_unseen(subject, run, losses):
-            subject.unavailable_if_unsplit("the unsplit model draws random numbers where they cannot be watched")
-            return Observation(
-                absent=True, inconclusive_reason="the twin draws random numbers where they cannot be watched"
-            )
+            unseen = "draws random numbers where they cannot be watched"
+            subject.unavailable_if_unsplit(f"the unsplit model {unseen}")
+            return Observation(absent=True, inconclusive_reason=f"the twin {unseen}")
         subject.calls.make(seen, subject.usual_call("dropout"), partial(_drawing, subject, run, seen))
     else:
         subject.calls.keep(seen)

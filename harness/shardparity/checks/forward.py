@@ -149,11 +149,8 @@ class _Caller:
             more: Arguments = {self._cache_name: cache} | self._caching(True) | self._on_a_cache
             states = getattr(output, "encoder_last_hidden_state", None)
             # As in `generate`. Only a tiny model is quick enough to encode again.
-            if (
-                states is not None
-                and "encoder_outputs" in self._takes
-                and not (self._subject.case.spec.is_tiny and count == 1)
-            ):
+            encodes_again = self._subject.case.spec.is_tiny and count == 1
+            if states is not None and "encoder_outputs" in self._takes and not encodes_again:
                 more["encoder_outputs"] = (states,)
             words = f"{'one token' if count == 1 else f'{count} tokens'} on the cache of {first.words}"
             call = Call(words, Batch(inputs), kinds + ("cached-chunk",) * (count > 1))

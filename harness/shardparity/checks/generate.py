@@ -123,14 +123,8 @@ class _Generator:
 
     def sample_freely(self, call: Call) -> None:
         subject, watcher = self._subject, _Watcher()
-        options: dict[str, Any] = {
-            "do_sample": True,
-            "top_k": 0,
-            "top_p": 1.0,
-            "temperature": 2.0,
-            "min_new_tokens": _STEPS,
-        }
-        options["use_cache"] = self.has_cache
+        options: dict[str, Any] = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 2.0}
+        options |= {"min_new_tokens": _STEPS, "use_cache": self.has_cache}
         sampled = self._run(call, seeded_apart=True, **options, logits_processor=LogitsProcessorList([watcher]))
         self._seen.values["sampling takes other tokens than the likeliest"] = watcher.has_strayed
         agree = subject.ranks.agree_in_replica(sampled.tolist())

@@ -41,13 +41,13 @@ CALLS = (
     Row(64, 1, "full-mask shift_labels num_items_in_batch frozen", "frozen"),
 )
 _PASSES = 2
-# A parallelizer's own trainer calls the model, once for each backward pass, and may send its inputs away.
+# A pipeline's own schedule calls the model, once for each backward pass, and may send its inputs away.
 _BY_OUR_TRAINER = {"two-forwards", "input-gradient"}
 
 
 def observe(subject: Subject) -> Observation:
     model, seen = subject.for_training(), Observation()
-    if "trainer" in subject.case.methods:
+    if subject.case.has_own_schedule:
         subject.calls.varied = subject.calls.without(*_BY_OUR_TRAINER)
     eager = subject.eager_copy() if subject.calls.having("eager") else None
     frozen = None if subject.calls.skips("frozen") else copy_of(model)

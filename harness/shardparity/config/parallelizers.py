@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-METHODS = ("parallelize", "from_pretrained", "deparallelize", "save_pretrained", "declines")
+METHODS = ("parallelize", "from_pretrained", "deparallelize", "save_pretrained", "declines", "trainer")
 
 
 class Shipped(NamedTuple):
@@ -28,6 +28,7 @@ def is_trusted(name: str) -> bool:
 @dataclass(frozen=True)
 class Abilities:
     methods: frozenset[str]
+    """Without `trainer` where every stage answers, since the harness can then call the model itself."""
     unsupported_checks: dict[str, str]
     """With the reason for each."""
     classes: tuple[str, ...]

@@ -17,13 +17,7 @@ from shardparity.config.training import GENTLE, Training
 
 PROFILES = ("quick", "full", "pretrained")
 DTYPES = ("float32", "bfloat16", "float16")
-_DTYPE_SPELLINGS = {
-    "fp32": "float32",
-    "float": "float32",
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "half": "float16",
-}
+_DTYPE_SPELLINGS = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
 Names = Annotated[tuple[str, ...], CommaSeparated]

@@ -21,11 +21,8 @@ _GIVEN_BY_CHECKS = {"use_cache", "return_dict", "output_hidden_states", "output_
 
 def unused(signature: Signature) -> list[str]:
     known = {*_GIVEN_BY_CHECKS, *signature.usual.labelled}
-    return [
-        name
-        for name in signature.parameters
-        if signature.is_optional(name) and signature.takes(name) and name not in known
-    ]
+    unknown = (name for name in signature.parameters if name not in known)
+    return [name for name in unknown if signature.is_optional(name) and signature.takes(name)]
 
 
 def switches(signature: Signature) -> dict[str, bool | float]:

@@ -184,5 +184,6 @@ class StripBatch(Batch):
         return replace(batch, inputs=batch.inputs | {"pixel_values": torch.cat(change(pieces).unbind(), -1)})
 
 
-def has_strip(inputs: Arguments) -> bool:
-    return "target_sizes" in inputs and "pixel_values" in inputs and len(inputs["pixel_values"]) == 1
+def kind_of_batch(inputs: Arguments) -> type[Batch]:
+    has_strip = "target_sizes" in inputs and "pixel_values" in inputs and len(inputs["pixel_values"]) == 1
+    return StripBatch if has_strip else Batch

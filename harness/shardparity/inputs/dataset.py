@@ -80,11 +80,8 @@ def _choose_split(loaded: Any, source: SampleSource) -> Any:
 
 
 def _suitable(kind: str, features: dict[str, Any] | None) -> list[str]:
-    return [
-        name
-        for name, feature in (features or {}).items()
-        if type(feature).__name__ == _FEATURES[kind] and (kind != "text" or "string" in feature.dtype)
-    ]
+    fitting = {name: each for name, each in (features or {}).items() if type(each).__name__ == _FEATURES[kind]}
+    return [name for name, feature in fitting.items() if kind != "text" or "string" in feature.dtype]
 
 
 def _choose_column(source: SampleSource, kind: str, columns: list[str], suitable: list[str]) -> str:

@@ -44,11 +44,8 @@ def make_labels(request: Request, inputs: Arguments, targets: torch.Tensor | Non
         ):
             return {"labels": _row_labels(request)}
         case Task.SEMANTIC_SEGMENTATION:
-            return {
-                "labels": request.integers(
-                    "regions", 0, request.config.num_labels, rows, *inputs["pixel_values"].shape[-2:]
-                )
-            }
+            height_and_width = inputs["pixel_values"].shape[-2:]
+            return {"labels": request.integers("regions", 0, request.config.num_labels, rows, *height_and_width)}
         case Task.TIME_SERIES_CLASSIFICATION:
             return {"target_values": _classes(rows, request.setting("num_targets"))}
         case _ if "audio_input_ids" in inputs:

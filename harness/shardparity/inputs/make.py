@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from shardparity.cases.spec import ModelSpec, Task
 from shardparity.catalog.blame import is_the_models
@@ -17,20 +18,11 @@ from shardparity.catalog.classes import task_of
 from shardparity.catalog.copying import copy_of
 from shardparity.config.samples import Samples
 from shardparity.inputs import audio, effect, image, others, placeholders, regions, series, text
-from shardparity.inputs.batch import (
-    CHECKPOINT_ROWS,
-    IGNORED,
-    ROWS,
-    Arguments,
-    Batch,
-    Form,
-    Request,
-    StripBatch,
-    has_strip,
-)
+from shardparity.inputs.batch import CHECKPOINT_ROWS, IGNORED, ROWS, Arguments, Batch, Form, Request, kind_of_batch
 from shardparity.inputs.labels import make_labels
 from shardparity.inputs.processors import Processors
-from shardparity.system.errors import UnavailableError, UsageError, one_line, some_of
+from shardparity.system.errors import PlanError, UnavailableError, UsageError, one_line, some_of
+from shardparity.tensors.contents import digest
 
 _MODALITIES = {"image": image.forms, "audio": audio.forms, "series": series.forms}
 
@@ -205,13 +197,8 @@ def _assemble(request: Request, real: Processors | None, way: _Way) -> Batch:
         )
     labels = request.accepted(make_labels(request, padding | inputs, targets)) if way.has_labels else {}
     flat = frozenset(name for name, value in inputs.items() if _has_several_a_row(value, request.rows))
-    return (StripBatch if has_strip(inputs) else Batch)(
-        inputs,
-        {name: each for name, each in labels.items() if name not in inputs},
-        real.notes if real else [],
-        flat,
-        tuple(way.lacks),
-    )
+    labels = {name: each for name, each in labels.items() if name not in inputs}
+    return kind_of_batch(inputs)(inputs, labels, real.notes if real else [], flat, tuple(way.lacks))
 
 
 def _signature(request: Request) -> str:
@@ -229,3 +216,14 @@ def _text(request: Request, real: Processors | None) -> Arguments:
     if request.task is Task.MULTIPLE_CHOICE:
         return {name: value.unflatten(0, (request.rows, text.CHOICES)) for name, value in tokens.items()}
     return tokens
+
+
+def require_different_rows(batch: Batch, replicas: int) -> None:
+    """Replicas that were dealt equal rows would agree without exchanging anything."""
+
+    def contents(replica: int) -> tuple[str, ...]:
+        leaves = tree_leaves(batch.dealt(replica, replicas).labelled)
+        return tuple(digest(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+    if replicas > 1 and (batch.rows < replicas or len(set(map(contents, range(replicas)))) < replicas):
+        raise PlanError(f"its inputs have too few different rows for {replicas} replicas; give more, or use fewer")

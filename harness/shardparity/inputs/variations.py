@@ -48,8 +48,8 @@ def length(sizes: Sizes, wanted: int, is_even: bool) -> Variation:
 
 def named(signature: Signature, name: str) -> list[Variation]:
     if name == "switches":
-        values = arguments.switches(signature).items()
-        return [Variation(key, f"{key}={value}", partial(_with, signature, {key: value})) for key, value in values]
+        values: dict[str, Any] = arguments.switches(signature)
+        return [Variation(key, f"{key}={to}", partial(signature.adding, **{key: to})) for key, to in values.items()]
     if name in arguments.MAKERS:
         return [Variation(name, _VALUES.get(name, name), partial(arguments.MAKERS[name], signature))]
     words, make = _VARIATIONS[name]
@@ -61,10 +61,6 @@ def named(signature: Signature, name: str) -> list[Variation]:
 
 def _masks(signature: Signature, batch: Batch) -> list[str]:
     return [name for name in _MASKS if name in batch.inputs and signature.is_optional(name)]
-
-
-def _with(signature: Signature, values: dict[str, Any], batch: Batch) -> Batch | None:
-    return signature.adding(batch, **values)
 
 
 def _without(batch: Batch, names: list[str]) -> Batch | None:

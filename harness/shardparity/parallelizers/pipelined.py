@@ -70,13 +70,8 @@ class PipelinedModel:
         plan = plan.replace(pp=plan.pp)
         device = next(module.parameters()).device
         device = join_world(device) if plan.degrees else device
-        context = Context(
-            plan=plan,
-            mesh=mesh_for(plan, device),
-            device=device,
-            example_inputs=self.example_inputs,
-            options=options,
-        )
+        mesh = mesh_for(plan, device)
+        context = Context(plan=plan, mesh=mesh, device=device, example_inputs=self.example_inputs, options=options)
         self._require_in_place(self.parallelizer.parallelize(module, context))
         self._context = context
         return self

@@ -55,11 +55,8 @@ def _own_address() -> str:
         probe.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
         address: str = probe.getsockname()[0]
     # A machine often knows its own name as loopback, where the others know it by a real address.
-    return (
-        ""
-        if address.startswith("127.") and os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE")
-        else address
-    )
+    spans_machines = os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE")
+    return "" if address.startswith("127.") and spans_machines else address
 
 
 class _DistantProcess:

@@ -9,12 +9,8 @@ from pathlib import Path
 SUFFIX = ".sources"
 
 
-class SourceLog:
-    def __init__(self, path: Path) -> None:
-        self._output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-
-    def write(self, sources: Mapping[str, str | None]) -> None:
-        os.write(self._output, f"{json.dumps(sources)}\n".encode())
+def append(descriptor: int, sources: Mapping[str, str | None]) -> None:
+    os.write(descriptor, f"{json.dumps(sources)}\n".encode())
 
 
 def read(log: Path) -> dict[str, str | None]:

@@ -26,11 +26,8 @@ def conclude(console: Console, run: Run, left: Sequence[str]) -> int:
         say(console, "  " + why.replace("\n", "\n  "))
     console.print()
     console.print(_table(record.margins))
-    say(
-        console,
-        "A limit belongs between the two ratios. A device ratio compares the unsplit model with the CPU's.\n",
-        "dim",
-    )
+    legend = "A limit belongs between the two ratios. A device ratio compares the unsplit model with the CPU's.\n"
+    say(console, legend, "dim")
 
     is_sound = not failures and not left and run.exit_status == 0
     for dtype in DTYPES:
@@ -44,11 +41,8 @@ def conclude(console: Console, run: Run, left: Sequence[str]) -> int:
     for part, why in record.skipped.items():
         say(console, f"skipped: {part}: {why}", "yellow")
     if left:
-        say(
-            console,
-            f"cut short, with {len(left)} parts left ({some_of(list(left))}); to run them, add --resume",
-            "bold red",
-        )
+        parts = f"{len(left)} parts left ({some_of(list(left))})"
+        say(console, f"cut short, with {parts}; to run them, add --resume", "bold red")
     verdict = "qualified" if is_sound else "not qualified"
     verdict += f", without {' and '.join(record.skipped)}" if is_sound and record.skipped else ""
     say(console, f"{verdict}, after {record.seconds / 60:.1f} minutes", "bold green" if is_sound else "bold red")
@@ -71,8 +65,6 @@ def _table(margins: Sequence[Margin]) -> Table:
 
 
 def _cell(extreme: Extreme | None) -> Text:
-    return (
-        Text.assemble(f"{extreme.ratio:.3g} ", (escape_terminal(extreme.of), "dim"))
-        if extreme
-        else Text("not measured")
-    )
+    if extreme is None:
+        return Text("not measured")
+    return Text.assemble(f"{extreme.ratio:.3g} ", (escape_terminal(extreme.of), "dim"))

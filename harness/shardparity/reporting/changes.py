@@ -79,11 +79,8 @@ def changes_between(old: Run, new: Run) -> list[Change]:
 
 def environment_changes(old: Run, new: Run) -> list[str]:
     """A fact that an older release did not record is no change."""
-    return [
-        f"{key}: {old.environment[key]} to {value}"
-        for key, value in new.environment.items()
-        if old.environment.get(key, value) != value
-    ]
+    changed = {key: value for key, value in new.environment.items() if old.environment.get(key, value) != value}
+    return [f"{key}: {old.environment[key]} to {value}" for key, value in changed.items()]
 
 
 def _of_outcome(old: Result | None, new: Result) -> Change | None:

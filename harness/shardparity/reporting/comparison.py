@@ -18,11 +18,8 @@ _CREEP_NIGHTS = 7
 
 def subject(change: Change) -> str:
     result = change.result
-    return (
-        f"{headline(result)}{f' ({result.variant})' if result.variant else ''}, {result.dtype}"
-        if result
-        else "the whole run"
-    )
+    variant = f" ({result.variant})" if result and result.variant else ""
+    return f"{headline(result)}{variant}, {result.dtype}" if result else "the whole run"
 
 
 def verdict_line(changes: Sequence[Change]) -> str:
@@ -79,12 +76,8 @@ def _section(label: str, runs: list[Run]) -> Iterator[str]:
     latest, changes = runs[-1], latest_changes(runs)
     since = f"Since {runs[-2].started:%Y-%m-%d %H:%M} UTC" if len(runs) > 1 else "With no earlier run"
     cut = "" if latest.complete else " The run was cut short."
-    yield from (
-        f"## shardparity on {_code(label)}",
-        "",
-        f"{tally(latest.results)}.{cut} {since}, {verdict_line(changes)}.",
-        "",
-    )
+    yield from (f"## shardparity on {_code(label)}", "")
+    yield from (f"{tally(latest.results)}.{cut} {since}, {verdict_line(changes)}.", "")
     if lines := environment_changes(runs[-2], latest) if len(runs) > 1 else []:
         yield from ("### Environment", "", *(f"- {_code(line)}" for line in lines), "")
     for kind, group in groupby((each for each in changes if each.kind is not Kind.ADDED), lambda change: change.kind):

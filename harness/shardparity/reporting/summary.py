@@ -10,17 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from shardparity.cases.case import Case
-from shardparity.reporting.text import (
-    escape_terminal,
-    explanation,
-    headline,
-    model_label,
-    outcome_label,
-    plan_label,
-    say,
-    tally,
-    unmatched_warning,
-)
+from shardparity.reporting import text
+from shardparity.reporting.text import escape_terminal, explanation, headline, model_label, outcome_label, say
 from shardparity.results.expectations import Expectations
 from shardparity.results.result import Outcome, Result
 from shardparity.results.run_file import Run
@@ -47,12 +38,12 @@ def print_summary(console: Console, run: Run, expectations: Expectations, explai
             say(console, f"\n{outcome_label(result)}: {headline(result)}", colour(result))
             say(console, "  " + explanation(result).replace("\n", "\n  "))
 
-    if warning := unmatched_warning(expectations, run):
+    if warning := _unmatched_warning(expectations, run):
         say(console, f"\n{warning}", "yellow")
     passed = any(result.outcome is Outcome.PASS for result in results)
     unproven = "" if passed or not all(result.expected for result in results) else ": nothing was proven"
     style = "bold green" if run.exit_status == 0 else "bold red"
-    say(console, f"\n{tally(results)}{unproven}", style)
+    say(console, f"\n{text.tally(results)}{unproven}", style)
     say(console, f"run file: {run.path}")
 
 
@@ -61,7 +52,7 @@ def _table(results: Sequence[Result]) -> Table:
     rows: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
         label = result.model_type if by_family and not result.location else model_label(result)
-        rows[label, plan_label(result)].append(result)
+        rows[label, text.plan_label(result)].append(result)
     checks = list(dict.fromkeys(result.check for result in results))
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -128,3 +119,13 @@ class Progress:
         self._console.print(
             Text.assemble(counter, outcome, " ", escape_terminal(headline(result)), seconds), soft_wrap=True
         )
+
+
+def _unmatched_warning(expectations: Expectations, run: Run) -> str | None:
+    entries = expectations.unmatched(run.results, run.environment)
+    if not entries:
+        return None
+    count = "1 entry matches" if len(entries) == 1 else f"{len(entries)} entries match"
+    return escape_terminal(
+        f"warning: in {expectations.name}, {count} nothing in this run: {some_of([each.case[0] for each in entries])}"
+    )

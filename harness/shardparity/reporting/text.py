@@ -9,10 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from shardparity.config.plan import compact
-from shardparity.results.expectations import Expectations
 from shardparity.results.result import Diagnosis, Finding, Outcome, Result
-from shardparity.results.run_file import Run
-from shardparity.system.errors import some_of
 
 SHOWN_FINDINGS = 6
 SHOWN_CHANGES = 4
@@ -34,12 +31,8 @@ def model_label(result: Result) -> str:
 
 def plan_label(result: Result) -> str:
     options = (result.plan_options | result.options).items()
-    return " ".join(
-        [
-            *(f"{axis}{degree}" for axis, degree in (result.plan or {"pp": 1}).items()),
-            *(f"{k}={compact(v)}" for k, v in options),
-        ]
-    )
+    degrees = (f"{axis}{degree}" for axis, degree in (result.plan or {"pp": 1}).items())
+    return " ".join([*degrees, *(f"{name}={compact(value)}" for name, value in options)])
 
 
 def headline(result: Result) -> str:
@@ -93,11 +86,8 @@ def tally(results: Sequence[Result]) -> str:
     skips = [each for each in Outcome if each.is_skip and counts[each]]
     kinds = f" ({', '.join(f'{counts[each]} {each}' for each in skips)})" if skips else ""
     listed = [result.expected for result in results if result.expectation and not result.outcome.is_skip]
-    remarks = [
-        f"{count} {what}"
-        for what, count in (("as expected", sum(listed)), ("unexpected pass", listed.count(False)))
-        if count
-    ]
+    foreseen = {"as expected": sum(listed), "unexpected pass": listed.count(False)}
+    remarks = [f"{count} {what}" for what, count in foreseen.items() if count]
     return "; ".join([", ".join([*parts, f"{sum(counts[each] for each in skips)} skipped{kinds}"]), *remarks])
 
 
@@ -105,13 +95,3 @@ def outcome_label(result: Result) -> str:
     if result.expectation is None or result.outcome.is_skip:
         return result.outcome
     return f"{'expected' if result.expected else 'unexpected'} {result.outcome}"
-
-
-def unmatched_warning(expectations: Expectations, run: Run) -> str | None:
-    entries = expectations.unmatched(run.results, run.environment)
-    if not entries:
-        return None
-    count = "1 entry matches" if len(entries) == 1 else f"{len(entries)} entries match"
-    return escape_terminal(
-        f"warning: in {expectations.name}, {count} nothing in this run: {some_of([each.case[0] for each in entries])}"
-    )

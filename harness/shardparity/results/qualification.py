@@ -63,11 +63,8 @@ def margins_of(results: Sequence[Result], faults: Sequence[FaultRecord], dtypes:
         limit = max((result.limit for result in right if result.limit), default=None)
         splits = {result.id: result.ratio for result in right if not _blames_the_device(result)}
         devices = {result.id: result.device_ratio for result in right}
-        planted = {
-            fault.name: fault.ratio
-            for fault in faults
-            if fault.dtype == dtype and fault.verdict in ("caught", "missed")
-        }
+        judged = (fault for fault in faults if fault.dtype == dtype and fault.verdict in ("caught", "missed"))
+        planted = {fault.name: fault.ratio for fault in judged}
         bad_device = {BAD_DEVICE: planted.pop(BAD_DEVICE, None)}
         for figure, good, bad in (("ratio", splits, planted), ("device_ratio", devices, bad_device)):
             worst, smallest = _extreme(max, good), _extreme(min, bad)

@@ -94,11 +94,8 @@ class Run:
         except RecursionError:
             raise too_deep(path) from None
         except (ValueError, KeyError, TypeError) as error:
-            if (
-                isinstance(error, json.JSONDecodeError)
-                and text.startswith('{\n "schema"')
-                and not text.endswith(("\n}", "\n}\n"))
-            ):
+            ends_early = text.startswith('{\n "schema"') and not text.endswith(("\n}", "\n}\n"))
+            if isinstance(error, json.JSONDecodeError) and ends_early:
                 raise UsageError(f"{path} is truncated; copy or download the whole run file again") from None
             raise UsageError(f"{path} is not a run file, or is damaged; {advice}") from None
 

@@ -9,16 +9,8 @@ from typing import Any
 import tomlkit
 from tomlkit.items import AoT
 
-from shardparity.results.expectations import (
-    MAX_BYTES,
-    SCHEMA,
-    Environment,
-    Expectation,
-    Expectations,
-    fits,
-    is_shipped,
-    unforeseen,
-)
+from shardparity.results import expectations
+from shardparity.results.expectations import Environment, Expectation, Expectations, fits, is_shipped, unforeseen
 from shardparity.results.result import Outcome, Result
 from shardparity.results.run_file import Run
 from shardparity.system.errors import UsageError
@@ -42,7 +34,7 @@ def update_expectations(name: str, runs: Sequence[Run], reason: str | None) -> l
 
 
 def _update(name: str, path: Path, runs: Sequence[Run], reason: str | None) -> list[str]:
-    text = read_toml_text(path, MAX_BYTES) if path.exists() else f"schema = {SCHEMA}\n"
+    text = read_toml_text(path, expectations.MAX_BYTES) if path.exists() else f"schema = {expectations.SCHEMA}\n"
     # Where several runs on the same hardware have a case, the last one counts.
     latest = {(each.id, _hardware(run.environment)): (each, run.environment) for run in runs for each in run.results}
     seen, changes = list(latest.values()), list[str]()

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardparity.cases.case import Case
-from shardparity.cases.known_build_errors import explained
 from shardparity.cases.lookahead import RANKS_DONE, Lookahead
-from shardparity.cases.spec import ModelSpec
+from shardparity.cases.spec import ModelSpec, explained
 from shardparity.config.call_kinds import NO_CALL, MarkedCall, marked_call
 from shardparity.config.parallelizers import Abilities, is_trusted
 from shardparity.config.plan import Plan
@@ -33,6 +32,8 @@ from shardparity.workers import CATALOG, PARALLELIZER, RANK, REFERENCE
 if TYPE_CHECKING:
     from shardparity.workers.messages import RankInputs
     from shardparity.workers.parallelizer import ParallelizerWorker
+
+    Inputs = Pickled[RankInputs]
 
 # Downloading, loading and the unsplit model's runs are not what the user's timeout is about.
 SETUP_SECONDS = 3600
@@ -115,11 +116,7 @@ class Runner:
             return self._reference.verdict(case, reports)
 
     def on_ranks(
-        self,
-        worker: Remote[Served],
-        call: Callable[[Served], Answer],
-        case: Case,
-        inputs: "Pickled[RankInputs] | None" = None,
+        self, worker: Remote[Served], call: Callable[[Served], Answer], case: Case, inputs: "Inputs | None" = None
     ) -> list[Answer]:
         """Makes a call on ranks that have been prepared for the case."""
         given = inputs or self._reference.run_unsplit(case)
@@ -176,20 +173,18 @@ class Runner:
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[Pool]:
-        with contextlib.ExitStack() as scratch:
-            names, memory = ["the process that asks the parallelizer"], self._settings.rank_memory
-            pool = (
-                self._references.current
-                if self._trusted
-                else scratch.enter_context(Pool(names, memory=memory, sources=self.sources))
-            )
-            self._load_parallelizer(pool, PARALLELIZER)
-            yield pool
+        if self._trusted:
+            yield self._load_parallelizer(self._references.current, PARALLELIZER)
+            return
+        names = ["the process that asks the parallelizer"]
+        with Pool(names, memory=self._settings.rank_memory, sources=self.sources) as scratch:
+            yield self._load_parallelizer(scratch, PARALLELIZER)
 
-    def _load_parallelizer(self, pool: Pool, worker: Remote["ParallelizerWorker"]) -> None:
+    def _load_parallelizer(self, pool: Pool, worker: Remote["ParallelizerWorker"]) -> Pool:
         seconds = self._setup_seconds if self._trusted else max(IMPORT_SECONDS, self._settings.timeout)
         pool.run(worker, lambda each: each.load(self._settings, self._registering, self._has_loaded), seconds)
         self._has_loaded = True
+        return pool
 
     def _first_device(self, size: int) -> int | None:
         return None if self.environment["device"] == "cpu" else first_device(size, len(self.environment["devices"]))

@@ -40,8 +40,6 @@ def planted_faults(names: Sequence[str] = ()) -> list[Fault]:
     for name in names:
         if name not in table["faults"]:
             raise UsageError(f"there is no planted fault '{name}'; {suggestion(name, table['faults'])}")
-    return [
-        Fault.parse(row | {"name": name, "host": table["hosts"][row["host"]]}, "faults.toml")
-        for name, row in table["faults"].items()
-        if name in names or not names
-    ]
+    rows = {name: row for name, row in table["faults"].items() if name in names or not names}
+    hosts = table["hosts"]
+    return [Fault.parse(row | {"name": name, "host": hosts[row["host"]]}, "faults.toml") for name, row in rows.items()]

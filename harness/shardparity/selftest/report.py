@@ -66,12 +66,9 @@ def _conclude(console: Console, trials: list[Trial]) -> int:
     named = [trial.is_named_rightly for trial in caught if trial.fault.names]
     usual = [trial.allclose for trial in trials]
     is_sound = all(trial.is_caught or trial.is_excused for trial in trials) and are_enough_named(named)
-    say(
-        console,
-        f"\nshardparity caught {len(caught)} of {len(trials)}, "
-        f"and named the right module or parameter for {sum(named)} of the {len(named)} that have one",
-        "bold green" if is_sound else "bold red",
-    )
+    naming = f"named the right module or parameter for {sum(named)} of the {len(named)} that have one"
+    style = "bold green" if is_sound else "bold red"
+    say(console, f"\nshardparity caught {len(caught)} of {len(trials)}, and {naming}", style)
     alarms = f", and failed the right split for {usual.count('false alarm')}" if "false alarm" in usual else ""
     say(console, f"a plain allclose(atol=1e-5) forward test caught {usual.count('caught')}{alarms}")
     return 0 if is_sound else 1

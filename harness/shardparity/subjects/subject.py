@@ -31,7 +31,7 @@ Mode = contextlib.AbstractContextManager[Any]
 
 @dataclass(kw_only=True)
 class Subject(ABC):
-    """The reference or the twin. Cases that differ in their plan share the reference, so no check reads the plan."""
+    """The reference or the twin. Cases with one `reference_key` share the reference, so no check reads the plan."""
 
     is_reference: ClassVar[bool]
 
@@ -127,11 +127,8 @@ class Subject(ABC):
         seed = derive_seed(self.settings.seed, f"call{self._pass}")
         reseed(seed + self.ranks.rank * seeded_apart, self.device)
         self.calls.hooks.before_running()
-        with (
-            self.arithmetic(),
-            comparable(self.dtype, lambda: setattr(self, "has_drawn", True), self.may_draw),
-            self._mode,
-        ):
+        same_draws = comparable(self.dtype, lambda: setattr(self, "has_drawn", True), self.may_draw)
+        with self.arithmetic(), same_draws, self._mode:
             yield
 
     @contextlib.contextmanager

@@ -35,9 +35,8 @@ class TrainingRun:
         self._original = Original(model)
         self.twin = subject.split(model, plan)
         self._places = self._original.locate(self.twin, subject.shards(self.twin, plan))
-        self.weights = Weights(
-            self.twin, self._places, not subject.is_reference and bool((plan or subject.case.plan).degrees)
-        )
+        is_distributed = not subject.is_reference and bool((plan or subject.case.plan).degrees)
+        self.weights = Weights(self.twin, self._places, is_distributed)
         self._label_names = subject.batch.labels.keys() or {"labels"}
         self.dtypes_computed: set[torch.dtype] = set()
         self.gradients_kept, self._calls_twice = 0, False
@@ -60,8 +59,7 @@ class TrainingRun:
     def _objective(self, output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
         """A twin that drops the model's loss, or a further output that was asked for, does not train without it."""
         subject, returned = self._subject, ["loss"] * (loss_in(output, inputs) is not None)
-        # A parallelizer with its own trainer may be a pipeline, whose last stage knows no other's states.
-        if "trainer" not in subject.case.methods and any(map(inputs.get, _REQUESTS)):
+        if any(map(inputs.get, _REQUESTS)) and not subject.case.has_own_schedule:
             returned += _further_outputs(output)
         asked = frozenset(inputs.keys() & {*self._label_names, "return_dict", *_REQUESTS})
         lost = [name for name in subject.calls.choices.settle(_RETURNED, returned, asked) if name not in returned]

@@ -72,7 +72,6 @@ class Twin(Subject):
         return contextlib.nullcontext(self.folder)
 
     def unavailable_if_unsplit(self, why: str) -> None: ...
-
     def note_if_unsplit(self, note: str) -> None: ...
 
     def join(self, twin: nn.Module) -> nn.Module:
@@ -101,7 +100,7 @@ class Twin(Subject):
         is_serialized = any(self.context.plan.slices(end) > 1 for end in ENDS)
         watch = self.watch if is_serialized and self._is_split else contextlib.nullcontext()
         splits_activations = self.context.plan.degrees.keys() - {"pp", *REPLICA_AXES}
-        shapes = static_shapes() if training and splits_activations else contextlib.nullcontext()
+        shapes = _static_shapes() if training and splits_activations else contextlib.nullcontext()
         with watch, shapes, super().running(training, seeded_apart):
             yield
 
@@ -145,7 +144,7 @@ def _module(returned: Any, method: str) -> nn.Module:
 
 
 @contextlib.contextmanager
-def static_shapes() -> Iterator[None]:
+def _static_shapes() -> Iterator[None]:
     """torch 2.13 cannot trace a DTensor's backward pass for a dynamic length, and it is the check that varies it."""
     compiled_before = utils.counters["stats"]["unique_graphs"]
     with config.patch(automatic_dynamic_shapes=False, recompile_limit=_MOST_SHAPES):

@@ -25,12 +25,8 @@ class _Writer(pickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         is_plain = type(item) is torch.Tensor and item.is_cpu and item.layout == torch.strided and not item.is_quantized
-        if not (
-            is_plain
-            and item.numel()
-            and item.is_contiguous()
-            and not (item.requires_grad or item.is_conj() or item.is_neg())
-        ):
+        is_lazy = is_plain and (item.requires_grad or item.is_conj() or item.is_neg())
+        if is_lazy or not (is_plain and item.numel() and item.is_contiguous()):
             return NotImplemented
         return _tensor, (pickle.PickleBuffer(as_bytes(item).numpy().data), item.dtype, tuple(item.shape))
 

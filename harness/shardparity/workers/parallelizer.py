@@ -47,12 +47,10 @@ class ParallelizerWorker:
             if check not in CHECKS:
                 raise UsageError(f"{name}.unsupported_checks names '{check}'; {suggestion(check, CHECKS)}")
             unsupported[check] = str(reason)
-        return Abilities(
-            methods=frozenset(method for method in METHODS if callable(getattr(self.parallelizer, method, None))),
-            unsupported_checks=unsupported,
-            models=registered_models(),
-            classes=tuple(each.__name__ for each in getattr(self.parallelizer, "pretrained_classes", ())),
-        )
+        methods = {method for method in METHODS if callable(getattr(self.parallelizer, method, None))}
+        methods -= {"trainer"} if getattr(self.parallelizer, "answers_on_every_stage", False) else set()
+        classes = tuple(each.__name__ for each in getattr(self.parallelizer, "pretrained_classes", ()))
+        return Abilities(frozenset(methods), unsupported, classes, registered_models())
 
     def build_model(self, case: Case) -> None:
         """For `declines`, which alone runs against the case's timeout."""

@@ -13,7 +13,7 @@ from shardparity import compat
 from shardparity.cases.case import Case
 from shardparity.cases.lookahead import DEPTH, RANKS_DONE
 from shardparity.cases.spec import Source
-from shardparity.catalog.blame import is_the_models, or_unavailable
+from shardparity.catalog.blame import or_unavailable
 from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.noise import NUDGED_RUNS
@@ -29,7 +29,7 @@ from shardparity.evidence.weights import weigh
 from shardparity.parallelizers.loading import load_parallelizer
 from shardparity.parallelizers.protocol import reason_to_decline
 from shardparity.results.result import Cost, Diagnosis, Evidence, Extent, Failure, Finding, Result, Verdict
-from shardparity.system.errors import DeviceError, UnavailableError, UsageError, one_line
+from shardparity.system.errors import UnavailableError
 from shardparity.system.pickling import Pickled
 from shardparity.tensors.mesh import replica_of
 from shardparity.tensors.messages import pickled
@@ -59,14 +59,7 @@ class ReferenceWorker:
     def run_unsplit(self, case: Case) -> Pickled[RankInputs]:
         """Runs the check on the unsplit model, and returns what the ranks need in order to do the same."""
         reference = self._reference(case)
-        try:
-            runs = reference.runs(case)
-        except (UsageError, UnavailableError, DeviceError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            if not is_the_models(error):
-                raise
-            raise UnavailableError(f"the unsplit model raised {one_line(error)}") from error
+        runs = or_unavailable(lambda: reference.runs(case), "raised")
         if case.plan.dp > 1 and not reference.gradients:
             raise UnavailableError("the unsplit model gives no gradients, and they are the evidence for dp")
         choices = runs.impossible, dict(runs.choices), runs.draws
@@ -156,13 +149,8 @@ def _decide(
     def diagnose(baselines: list[Baseline], pooled: list[Observation], findings: list[Finding]) -> Diagnosis:
         return Symptoms(reference.model, plan, baselines, pooled).diagnose(findings)
 
-    decide_by = partial(
-        decide,
-        plan=plan,
-        device=runs.against_cpu,
-        failure=failure,
-        diagnose=diagnose if case.settings.diagnosis else None,
-    )
+    diagnosing = diagnose if case.settings.diagnosis else None
+    decide_by = partial(decide, plan=plan, device=runs.against_cpu, failure=failure, diagnose=diagnosing)
     verdict = decide_by(_by_rank(case, runs), observations, lacking)
     ratio = verdict.ratio or 0
     is_close = _SURELY_RIGHT < ratio < _CLOSE_CALL and runs.calls.made and verdict.limit == LIMITS[torch.float32]

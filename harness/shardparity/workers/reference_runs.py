@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
@@ -17,10 +16,10 @@ from shardparity.catalog.blame import is_the_models
 from shardparity.catalog.copying import copy_of, move
 from shardparity.catalog.determinism import for_training
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
-from shardparity.compare.device import judge_device
 from shardparity.compare.noise import NUDGED_RUNS, nudge
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
+from shardparity.compare.verdict import judge_device
 from shardparity.config.call_kinds import keyed, unkeyed
 from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.diagnosis.conclusion import Record
@@ -28,7 +27,7 @@ from shardparity.evidence.replicas import Gradients, gradients_of, something_to_
 from shardparity.evidence.weights import Holding, holding_of
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.calls import Call, Calls
-from shardparity.inputs.make import make_batch
+from shardparity.inputs.make import make_batch, require_different_rows
 from shardparity.results.result import Extent, Outcome, Verdict
 from shardparity.subjects.call_log import CallLog
 from shardparity.subjects.choices import Choices
@@ -38,7 +37,6 @@ from shardparity.subjects.reference import ReferenceSubject
 from shardparity.subjects.reloading import changed_by_loading
 from shardparity.system.errors import (
     DeviceError,
-    PlanError,
     UnavailableError,
     UnjudgeableError,
     UnsupportedError,
@@ -46,7 +44,6 @@ from shardparity.system.errors import (
     one_line,
     some_of,
 )
-from shardparity.tensors.contents import digest
 from shardparity.workers.checks import check_module, trace, varied_calls
 from shardparity.workers.devices import find_devices, idle_cores, supporting
 from shardparity.workers.models import arithmetic_of, build_for, dtype_of
@@ -311,16 +308,5 @@ class Reference:
             batch = make_batch(self.model, self._spec, seed, samples, self._replicas, rows, number)
         else:
             batch = Batch(self._own_inputs).rolled(number)
-        _require_different_rows(batch, self._replicas)
+        require_different_rows(batch, self._replicas)
         return batch.to(torch.device("cpu"), self._dtype)
-
-
-def _require_different_rows(batch: Batch, replicas: int) -> None:
-    """Replicas that were dealt equal rows would agree without exchanging anything."""
-
-    def contents(replica: int) -> tuple[str, ...]:
-        leaves = tree_leaves(batch.dealt(replica, replicas).labelled)
-        return tuple(digest(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
-
-    if replicas > 1 and (batch.rows < replicas or len(set(map(contents, range(replicas)))) < replicas):
-        raise PlanError(f"its inputs have too few different rows for {replicas} replicas; give more, or use fewer")

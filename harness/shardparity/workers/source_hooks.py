@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from huggingface_hub import constants
 
-from shardparity.processes.source_log import SourceLog
+from shardparity.processes import source_log
 from shardparity.results import revisions, variables
 from shardparity.results.sources import ENTRY, IMPORT, LISTING, OWN_PACKAGE, UNKNOWN, digest_of, look
 from shardparity.system.importing import INSTALLED_PACKAGE, is_installed
@@ -93,14 +93,14 @@ def _strings_in(constant: object) -> Iterator[str]:
 
 class Watcher:
     def __init__(self, path: Path) -> None:
-        self._log, self._started = SourceLog(path), time.time()
+        self._log, self._started = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), time.time()
         self._named: set[str] = set()
-        self._seen: set[str] = set()
+        self._seen = set(loaded_before())
         self._preloaded = set(sys.modules) - {"__main__"}
         caches = (constants.HF_HOME, os.environ.get("TORCHINDUCTOR_CACHE_DIR", path.parent), OWN_PACKAGE)
         workers_folders = str(path.parents[1] / "shardparity-")
         self._passed_over = (*_OF_THE_SYSTEM, *(f"{folder}/" for folder in caches), workers_folders)
-        self._write(loaded_before())
+        source_log.append(self._log, loaded_before())
 
     def watch(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _EVENTS:
@@ -119,7 +119,7 @@ class Watcher:
             elif event in _LISTING:
                 self.note_look(LISTING, arguments[0] or ".")
             elif event in _STARTING_A_PROGRAM and not is_installed(caller := self._caller()):
-                self._note(f"the program that {Path(caller).name} starts", UNKNOWN)
+                self._note(f"the program that {Path(caller).name} starts", lambda _: UNKNOWN)
 
     def note_variable(self, name: str, is_traced: bool = False) -> None:
         source = f"{variables.PREFIX}{name}"
@@ -143,7 +143,7 @@ class Watcher:
             if kind == ENTRY and path not in self._seen and not path.endswith(".py") and self._is_data(path):
                 self._named.add(path)
             if not is_installed(self._caller(stops_at="importlib")):
-                self._note_look(kind + (os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path))
+                self._note(kind + (os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path), look)
 
     def note_named_files(self) -> None:
         """What C code opens cannot be watched. So a file counts if the user's code names it, or any code asks after it.
@@ -165,15 +165,9 @@ class Watcher:
         """As the last finder, it is asked only for modules that are not there."""
         if self._caller() != _PRELOADED:
             for folder in (folder for folder in path or () if not is_installed(f"{folder}/_")):
-                self._note_look(f"{LISTING}{folder}")
+                self._note(f"{LISTING}{folder}", look)
             if not path:
-                self._note_look(IMPORT + name)
-
-    def _note_look(self, source: str) -> None:
-        if source not in self._seen:
-            # Taking its digest looks again.
-            self._seen.add(source)
-            self._write({source: look(source)})
+                self._note(IMPORT + name, look)
 
     def _note_file(self, name: str, is_code: bool) -> None:
         file = name if name.startswith("<") else os.path.abspath(name)  # noqa: PTH100  It takes out `..`.
@@ -190,9 +184,7 @@ class Watcher:
     def _note_content(self, file: str) -> None:
         """Asking whether it is a file is itself a look, so one that is absent is noted too."""
         if file not in self._seen and Path(file).is_file():
-            # Taking its digest opens it.
-            self._seen.add(file)
-            self._write({file: digest_of(Path(file))})
+            self._note(file, lambda _: digest_of(Path(file)))
 
     def _is_data(self, file: str) -> bool:
         """In hidden folders outside the project, libraries keep their caches and secrets."""
@@ -211,10 +203,8 @@ class Watcher:
             frame = frame.f_back
         return _PRELOADED
 
-    def _note(self, source: str, digest: str | None = None) -> None:
+    def _note(self, source: str, digest: Callable[[str], str | None] = lambda _: None) -> None:
         if source not in self._seen:
-            self._write({source: digest})
-
-    def _write(self, sources: dict[str, str | None]) -> None:
-        self._seen |= sources.keys()
-        self._log.write(sources)
+            # Taking its digest would note it again.
+            self._seen.add(source)
+            source_log.append(self._log, {source: digest(source)})

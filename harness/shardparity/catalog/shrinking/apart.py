@@ -89,11 +89,8 @@ class Apart:
     def rates(self) -> Fields:
         """Dropout rates that are not zero. Each keeps its value where it can."""
         rule = rules()["dropout"]
-        rates = {
-            name: rate
-            for name, rate in self.fields.items()
-            if is_kind(name, "rates") and type(rate) is float and 0 < rate < 1
-        }
+        floats = {name: value for name, value in self.fields.items() if type(value) is float}
+        rates = {name: rate for name, rate in floats.items() if is_kind(name, "rates") and 0 < rate < 1}
         spare = (rate for rate in rule["spare"] if rate not in rates.values())
         moved: dict[float | str, float] = {}
         for name, rate in rates.items():

@@ -8,15 +8,11 @@ DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "de
 _USUAL_DEPTH = 4
 
 
-def depth_name(fields: Fields) -> str | None:
-    return next((name for name in DEPTHS if type(fields.get(name)) is int), None)
-
-
 def layer_changes(fields: Fields, sizes: Fields) -> Fields:
     """`sizes` are the changes so far."""
     if is_staged(fields):
         return {}
-    name = depth_name(fields)
+    name = next((name for name in DEPTHS if type(fields.get(name)) is int), None)
     before: int | None = fields[name] if name else None
     depth: int = (fields | sizes)[name] if name else _USUAL_DEPTH
     changes: Fields = {}

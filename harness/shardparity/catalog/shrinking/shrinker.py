@@ -130,11 +130,8 @@ class Shrinker:
 
 
 def _limits(fields: Fields) -> Fields:
-    limits = {
-        name: min(fields[name], most)
-        for name, most in rules()["limits"].items()
-        if type(fields.get(name)) in (int, float)
-    }
+    numbers = {name for name, value in fields.items() if type(value) in (int, float)}
+    limits = {name: min(fields[name], most) for name, most in rules()["limits"].items() if name in numbers}
     limits = {name: type(fields[name])(value) for name, value in limits.items()}
     if 0 < (fields.get("topk_group") or 0) < (fields.get("n_group") or 0):
         # One of the two groups is open to a token, and has more experts than the token takes.

@@ -15,6 +15,8 @@ _ATTRIBUTE = "_shardparity_splits"
 
 
 class BuiltinParallelizer:
+    answers_on_every_stage = True
+
     def declines(self, model: nn.Module, plan: Plan) -> str | None:
         return Composition(model, plan).reason_to_decline()
 

@@ -70,11 +70,8 @@ def _bank(path: str, module: nn.Module) -> Bank | None:
         slot.weight.ndim > 1 for slot in slots
     )
     is_whole = all(slot in stacked for slot in slots if slot.weight.ndim > 2)
-    return (
-        Bank(path, module, count, stacked, [slot for slot in slots if slot not in stacked])
-        if is_known and is_whole
-        else None
-    )
+    others = [slot for slot in slots if slot not in stacked]
+    return Bank(path, module, count, stacked, others) if is_known and is_whole else None
 
 
 def _forward(

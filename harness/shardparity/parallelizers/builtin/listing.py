@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from shardparity.cases.coverage import Coverage, TensorCoverage
-from shardparity.cases.known_build_errors import explained
-from shardparity.cases.spec import ModelSpec
+from shardparity.cases.spec import ModelSpec, explained
 from shardparity.catalog.build import build, skeleton
 from shardparity.catalog.embedding_and_head import Slot, find_ends
 from shardparity.catalog.tiny import uses_a_recipe
@@ -38,11 +37,8 @@ def coverage(specs: list[ModelSpec], imports: tuple[str, ...], with_tensor: bool
     except UsageError:
         raise
     except Exception as error:
-        reason = (
-            str(error)
-            if isinstance(error, UnavailableError)
-            else f"its tiny model cannot be built: {one_line(error, 200)}"
-        )
+        unbuilt = f"its tiny model cannot be built: {one_line(error, 200)}"
+        reason = str(error) if isinstance(error, UnavailableError) else unbuilt
         return Coverage(tuple(specs), explained(first, reason))
     declined = {axis: why for axis in AXES if (why := _declined(model, axis))}
     return Coverage(
@@ -53,11 +49,8 @@ def coverage(specs: list[ModelSpec], imports: tuple[str, ...], with_tensor: bool
 @torch.no_grad()
 def _call(model: nn.Module, spec: ModelSpec) -> list[str]:
     batch = make_batch(model, spec)
-    floats = [
-        leaf
-        for _, leaf in flatten(model(**batch.labelled))
-        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-    ]
+    leaves = (leaf for _, leaf in flatten(model(**batch.labelled)))
+    floats = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
     if not floats or any(leaf.isnan().any() for leaf in floats):
         raise UnavailableError("the unsplit model's output holds " + ("NaN" if floats else "no floats to compare"))
     return [*batch.lacks, *batch.notes]

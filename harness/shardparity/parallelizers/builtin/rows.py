@@ -37,13 +37,8 @@ def look_up(layer: EndLayer, forward: Forward, ids: torch.Tensor, rows: range, t
     """The output for the ids within `rows`, which are all that `table` holds, and zeros for the others."""
     if not rows:
         # The output's shape is the layer's to say, so it is given one row to say it with.
-        table = {
-            **table,
-            **{
-                slot: torch.cat([table[slot], table[slot].new_zeros(1, table[slot].shape[1])])
-                for slot in table.keys() & layer.axes.keys()
-            },
-        }
+        padded = {slot: table[slot] for slot in table.keys() & layer.axes.keys()}
+        table = {**table, **{slot: torch.cat([own, own.new_zeros(1, own.shape[1])]) for slot, own in padded.items()}}
     absent = (ids < rows.start) | (ids >= rows.stop)
     padding: Any = layer.module.padding_idx
     own_padding = padding - rows.start if padding is not None and padding in rows else None

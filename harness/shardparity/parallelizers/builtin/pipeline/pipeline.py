@@ -91,19 +91,9 @@ class Pipeline:
     def install(self, undo: Undo) -> None:
         model, wire = self._model, self._wire
         self._spread.install(undo)
-        self._sites = [
-            Site(
-                stage,
-                self._device,
-                self._units,
-                self._layout,
-                self.placement.stand_ins,
-                self._functions,
-                self._cache,
-                self._draws,
-            )
-            for stage in range(wire.stage, self._layout.stages, wire.stages)
-        ]
+        shared = self._units, self._layout, self.placement.stand_ins, self._functions, self._cache, self._draws
+        stages = range(wire.stage, self._layout.stages, wire.stages)
+        self._sites = [Site(stage, self._device, *shared) for stage in stages]
         self._unsplit_forward = model.forward
         for module in _callable_parts(model, self._units):
             relay = Relay(module.forward, self._sites, wire, self._microbatches)
@@ -137,11 +127,8 @@ class Pipeline:
         call, differentiable = Arguments(args, kwargs, names), torch.is_grad_enabled()
         agreement.require_same_call(call.named(), self._wire)
         # Inference tensors keep no version, by which writes into a call's arguments are noticed.
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(differentiable),
-            using_attributes([(self, "_is_running", True)]),
-        ):
+        running = using_attributes([(self, "_is_running", True)])
+        with torch.inference_mode(False), torch.set_grad_enabled(differentiable), running:
             if self._objective:
                 return self._scheduled([Arguments((), each, ()) for each in kwargs["microbatches"]], self._objective)
             while True:

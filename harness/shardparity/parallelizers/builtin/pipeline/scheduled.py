@@ -46,11 +46,8 @@ class ScheduledPass:
                 if kind == "weight gradients":
                     self._attempt(self._to_weights, (stage, index))
                     continue
-                given = (
-                    [torch.ones((), device=site.device)]
-                    if site.is_last
-                    else self._mail.take(("gradients", stage, index), stage + 1)
-                )
+                key = ("gradients", stage, index)
+                given = [torch.ones((), device=site.device)] if site.is_last else self._mail.take(key, stage + 1)
                 made = self._attempt(self._go_back, (stage, index), given, kind == "backward")
             if stage:
                 self._mail.post(("gradients", stage - 1, index), made, stage - 1)

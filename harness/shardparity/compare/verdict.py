@@ -135,7 +135,8 @@ def _worst(findings: list[Finding]) -> Finding | None:
 def _blindness(baseline: Baseline, blind: list[str], answered: bool) -> str | None:
     main = baseline.observation.main
     if main is None or not answered:
-        return "the model returned no float values to compare"
+        is_unnamed = answered and baseline.standards
+        return "the check names no main value" if is_unnamed else "the model returned no float values to compare"
     if main in blind:
         return f"the main output, {unkeyed(main)[0]}, is blind: zeros in its place would pass"
     if len(blind) * 2 > len(baseline.standards):

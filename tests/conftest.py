@@ -58,7 +58,7 @@ def shardparity(folder, monkeypatch, capsys):
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
 
     def run(*words, diagnosis=False, varied=False):
-        """Unless `--checks` is given, only the two quickest checks are run. Unless `varied`, only their usual calls."""
+        """Unless `varied`, the checks make only their usual calls."""
         out = folder / "run.json"
         out.unlink(missing_ok=True)
         words = [str(word) for word in words]
@@ -158,30 +158,3 @@ def _program(name):
     if not (path := shutil.which(name)):
         (pytest.fail if os.environ.get("SHARDPARITY_ALL_PROGRAMS") else pytest.skip)(f"{name} is not installed")
     return path
-
-
-@pytest.fixture(autouse=True)
-def _temporary(request, monkeypatch):
-    import traceback
-
-    from shardparity.run import matrix
-
-    if (
-        "shardparity" not in request.fixturenames
-        or "test_faults_are_caught_and_named" in request.node.name
-        or "mutants" in request.node.nodeid
-    ):
-        return
-    init = matrix.Matrix.__init__
-
-    def patched(self, settings, *a):
-        init(self, settings, *a)
-        if not settings.checks:
-            self._checks = [c for c in self._checks if c in ("forward", "roundtrip")]
-            where = [
-                f"{Path(f.filename).name}:{f.lineno}" for f in traceback.extract_stack() if "/tests/test_" in f.filename
-            ]
-            with open("/tmp/defaults.log", "a") as log:
-                print(",".join(self._checks), *where, file=log)
-
-    monkeypatch.setattr(matrix.Matrix, "__init__", patched)

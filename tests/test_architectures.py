@@ -27,7 +27,7 @@ def test_every_auto_mapping_is_enumerated():
 
 
 def test_every_shipped_recipe_is_valid():
-    assert {"t5", "whisper"} <= shipped_recipes().keys()
+    assert {"moonshine_streaming", "glm_image"} <= shipped_recipes().keys()
     assert all(recipe_for(name).model_fields_set for name in shipped_recipes())
 
 
@@ -131,7 +131,7 @@ def test_a_users_recipe_changes_the_tiny_model(shardparity, folder):
 )
 def test_a_wrong_recipe_is_refused(shardparity, folder, recipe, message):
     (folder / "shardparity.toml").write_text(recipe)
-    finished = shardparity("check", "LlamaModel")
+    finished = shardparity("check", "LlamaModel", "--checks", "forward,roundtrip")
     assert finished.status == 2
     assert message in finished.err
 

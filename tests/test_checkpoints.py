@@ -59,13 +59,13 @@ def test_without_a_tokenizer_inputs_are_made_up_and_samples_are_refused(save_tin
 
 
 def test_a_folder_is_checked_with_its_real_weights(shardparity, bert):
-    run = shardparity("check", bert)
+    run = shardparity("check", bert, "--checks", "forward,roundtrip")
     assert (run.status, run.outcomes) == (0, ["pass", "pass"])
     assert "is a folder: BertForTokenClassification with its real weights" in run.out
 
 
 def test_a_head_that_the_checkpoint_lacks_is_the_same_on_every_rank(shardparity, bert):
-    run = shardparity("check", bert, "--class", "BertForNextSentencePrediction")
+    run = shardparity("check", bert, "--class", "BertForNextSentencePrediction", "--checks", "forward,roundtrip")
     assert run.outcomes == ["pass", "pass"]
     assert "seeded, since the checkpoint lacks them" in run.out
 

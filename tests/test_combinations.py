@@ -45,7 +45,7 @@ def test_outputs_and_gradients_agree(on_ranks, class_name, plan, share):
     ["LlamaForCausalLM --pp 2 --tp 2 --dp 2", "GPT2LMHeadModel --pp 2 --fsdp 2 --tp 2", "BertModel --dp 2 --fsdp 2"],
 )
 def test_products_pass(shardparity, words):
-    assert shardparity("check", *words.split()).outcomes == ["pass", "pass"]
+    assert shardparity("check", *words.split(), "--checks", "forward,roundtrip").outcomes == ["pass", "pass"]
 
 
 def test_fused_weights_gather_in_their_own_order_under_both_splits(on_ranks):
@@ -77,7 +77,7 @@ def test_a_model_in_eval_mode_gets_the_settings_for_inference(on_ranks):
 
 
 def test_each_check_runs_under_the_settings_that_it_is_about(shardparity):
-    finished = shardparity("check", "BertModel", "--fsdp", 2, "--inference", "tp=2")
+    finished = shardparity("check", "BertModel", "--fsdp", 2, "--inference", "tp=2", "--checks", "forward,roundtrip")
     assert [(result["check"], result["plan"], result["outcome"]) for result in finished.results] == [
         ("forward", {"tp": 2}, "pass"),
         ("roundtrip", {"tp": 2}, "pass"),
@@ -106,7 +106,9 @@ def test_every_row_goes_to_one_replica_and_they_get_unequal_numbers(replicas):
     ],
 )
 def test_torchs_own_replicas_pass_and_wrong_ones_do_not(shardparity, split, axis, outcome):
-    finished = shardparity("check", "BertForMaskedLM", *axis.split(), 2, "--parallelizer", f"splits:{split}")
+    finished = shardparity(
+        "check", "BertForMaskedLM", *axis.split(), 2, "--parallelizer", f"splits:{split}", "--checks", "forward"
+    )
     assert finished.result["outcome"] == outcome
 
 
@@ -114,4 +116,4 @@ def test_torchs_own_replicas_pass_and_wrong_ones_do_not(shardparity, split, axis
 def test_each_copy_of_a_shared_key_value_head_is_judged(shardparity, save_tiny, spoiled, outcome):
     words = ("--tp", 4, "--parallelizer", "splits:shared_key_value_heads", "--option", f"spoil_a_copy={spoiled}")
     folder = save_tiny("LlamaForCausalLM", num_attention_heads=4, num_key_value_heads=2)
-    assert shardparity("check", folder, *words).result["outcome"] == outcome
+    assert shardparity("check", folder, *words, "--checks", "forward").result["outcome"] == outcome

@@ -125,7 +125,9 @@ def test_an_update_narrows_values_and_tells_hardware_apart(folder):
 def test_from_a_failure_to_an_expectation_and_back(shardparity, folder):
     def run(split):
         (folder / "mine.py").write_text(f"from splits import {split} as split\n")
-        return shardparity("check", "BertForMaskedLM", "--tp", 2, "--parallelizer", "mine:split", *known)
+        return shardparity(
+            "check", "BertForMaskedLM", "--tp", 2, "--parallelizer", "mine:split", *known, "--checks", "forward"
+        )
 
     known = ()
     assert run("labels_dropped").status == 1

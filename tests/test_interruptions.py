@@ -52,7 +52,7 @@ def start(folder, project_root, tmp_path_factory):
 
 
 def stop_while_hanging(main, stop, folder, temporary, monkeypatch):
-    assert until((folder / "hanging").exists, 120)
+    assert until(lambda: any(folder.glob("hanging-*")), 120)
     children = psutil.Process(main.pid).children(recursive=True)
     # A terminal sends Ctrl-C to the whole group.
     (os.killpg if stop == signal.SIGINT else os.kill)(main.pid, stop)

@@ -95,7 +95,7 @@ def test_a_shrunk_model_has_a_layer_for_every_stage(giant):
 def test_weights_that_cannot_fit_are_refused_unread(shardparity, folder, giant):
     location = giant()
     (folder / "giant" / "model.safetensors").write_text("not weights")
-    finished = shardparity("check", location)
+    finished = shardparity("check", location, "--checks", "forward,roundtrip")
     assert finished.status == 2
     assert all(words in finished.err for words in ("405,853,388,800 parameters", "--shrink", "--layers N"))
 
@@ -170,7 +170,7 @@ def test_remote_code_runs_only_when_asked_for(shardparity, folder, giant):
 )
 def test_wrong_calls_are_refused(shardparity, giant, words, message):
     giant()
-    finished = shardparity("check", *words)
+    finished = shardparity("check", *words, "--checks", "forward,roundtrip")
     assert finished.status == 2
     assert message in finished.err
 

@@ -11,14 +11,15 @@ BERT = ("check", "BertForMaskedLM")
 @pytest.fixture
 def forward(shardparity):
     def run(split, *more, model="BertForMaskedLM", axis="--tp"):
-        return shardparity("check", model, "--parallelizer", f"splits:{split}", axis, 2, *more)
+        checks = () if "--checks" in more else ("--checks", "forward")
+        return shardparity("check", model, "--parallelizer", f"splits:{split}", axis, 2, *checks, *more)
 
     return run
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_built_in_pipeline_passes(shardparity, dtype):
-    run = shardparity(*BERT, "--dtype", dtype)
+    run = shardparity(*BERT, "--dtype", dtype, "--checks", "forward,roundtrip")
     assert (run.status, run.outcomes) == (0, ["pass", "pass"])
     assert 0 < run.results[0]["ratio"] < 2
     evidence = run.results[0]["evidence"]
@@ -89,7 +90,10 @@ def test_arrays_and_python_floats_are_values_too(forward):
 
 
 def test_rows_are_not_assumed_to_come_first_outside_transformers(shardparity):
-    assert shardparity("check", "own_models:sequence_first").outcomes == ["pass", "pass"]
+    assert shardparity("check", "own_models:sequence_first", "--checks", "forward,roundtrip").outcomes == [
+        "pass",
+        "pass",
+    ]
 
 
 def test_a_doubled_bias_shows_in_bfloat16_too(forward):
@@ -148,7 +152,10 @@ def test_splitting_nothing_is_inconclusive(forward, split, axis):
 
 
 def test_splitting_nothing_does_not_pass_the_round_trip_either(shardparity):
-    assert shardparity(*BERT, "--parallelizer", "round_trips:Idle").outcomes == ["inconclusive"] * 2
+    assert (
+        shardparity(*BERT, "--parallelizer", "round_trips:Idle", "--checks", "forward,roundtrip").outcomes
+        == ["inconclusive"] * 2
+    )
 
 
 def test_a_blind_output_is_inconclusive(shardparity, forward):
@@ -188,7 +195,17 @@ def test_a_crash_shows_where_it_happened(forward):
 def test_a_hang_is_a_timeout_and_the_run_goes_on(shardparity):
     before = {child.pid for child in psutil.Process().children(recursive=True) if child.ppid() != psutil.Process().pid}
     run = shardparity(
-        "run", "--models", "BertModel,BertForMaskedLM", "--parallelizer", "splits:hanging", "--tp", 2, "--timeout", 2
+        "run",
+        "--models",
+        "BertModel,BertForMaskedLM",
+        "--parallelizer",
+        "splits:hanging",
+        "--tp",
+        2,
+        "--checks",
+        "forward",
+        "--timeout",
+        2,
     )
     assert (run.status, run.outcomes) == (1, ["timeout", "timeout"])
     assert "rank 0 stood in all_reduce" in run.results[1]["message"]
@@ -211,7 +228,7 @@ def test_a_plain_function_cannot_take_the_round_trip(forward):
 
 
 def test_a_model_that_fails_unsplit_is_unavailable(shardparity):
-    run = shardparity("check", "own_models:wrong_inputs")
+    run = shardparity("check", "own_models:wrong_inputs", "--checks", "forward,roundtrip")
     assert (run.status, run.outcomes) == (1, ["unavailable"] * 2)
     assert "the unsplit model raised RuntimeError" in run.results[0]["message"]
 
@@ -223,7 +240,15 @@ def test_a_pipeline_may_answer_on_its_last_stage_alone(forward):
 
 def test_a_third_partys_patches_do_not_reach_the_next_case(shardparity):
     run = shardparity(
-        "run", "--models", "BertModel,BertForMaskedLM", "--parallelizer", "splits:patching_torch", "--tp", 2
+        "run",
+        "--models",
+        "BertModel,BertForMaskedLM",
+        "--parallelizer",
+        "splits:patching_torch",
+        "--tp",
+        2,
+        "--checks",
+        "forward",
     )
     assert run.outcomes == ["pass", "pass"]
 

@@ -25,7 +25,9 @@ def test_one_device_needs_no_process_group():
 
 @pytest.mark.parametrize("model", ["T5ForConditionalGeneration", "ViTForImageClassification", "Wav2Vec2ForCTC"])
 def test_one_device_passes_with_evidence_of_the_slices(shardparity, model):
-    finished = shardparity("check", model, "--pp", 1, "--embedding-slices", 3, "--projection-slices", 2)
+    finished = shardparity(
+        "check", model, "--pp", 1, "--embedding-slices", 3, "--projection-slices", 2, "--checks", "forward,roundtrip"
+    )
     assert finished.outcomes == ["pass", "pass"]
     assert finished.results[0]["plan"] == {}
     assert "--pp 1 --embedding-slices 3 --projection-slices 2" in finished.results[0]["command"]
@@ -49,7 +51,7 @@ def test_each_stage_holds_its_own_slices_of_a_tied_weight(on_ranks, counts, rows
 def test_slices_per_stage(on_ranks, shardparity, class_name, plan):
     assert max(on_ranks(2, trained_apart.one_step, class_name, {"pp": 2} | plan)) < 1
     flags = [f"--{name.replace('_', '-')}={str(value).strip('[]')}" for name, value in plan.items()]
-    assert shardparity("check", class_name, *flags).outcomes == ["pass", "pass"]
+    assert shardparity("check", class_name, *flags, "--checks", "forward,roundtrip").outcomes == ["pass", "pass"]
 
 
 @pytest.mark.parametrize(
@@ -77,11 +79,13 @@ def test_slices_that_a_model_cannot_have_are_unsupported(shardparity, words, rea
     ],
 )
 def test_a_pass_needs_calls_on_slices(shardparity, split, flag, count, outcome):
-    finished = shardparity("check", "GPT2LMHeadModel", "--pp", 1, flag, count, "--parallelizer", f"splits:{split}")
+    finished = shardparity(
+        "check", "GPT2LMHeadModel", "--pp", 1, flag, count, "--parallelizer", f"splits:{split}", "--checks", "forward"
+    )
     assert finished.result["outcome"] == outcome
 
 
 def test_every_table_must_be_sliced(shardparity):
     words = ("--pp", 1, "--embedding-slices", 2, "--parallelizer", "splits:one_of_two_tables_in_slices")
-    result = shardparity("check", "FSMTModel", *words).result
+    result = shardparity("check", "FSMTModel", *words, "--checks", "forward").result
     assert (result["outcome"], "decoder.embed_tokens was computed whole" in result["message"]) == ("inconclusive", True)

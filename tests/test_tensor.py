@@ -77,12 +77,12 @@ def test_ranks_seeded_apart_act_as_one(on_ranks, script):
 
 @pytest.mark.parametrize(("model", "degree"), [("ConvBertModel", 4), ("ReformerModel", 3), ("LlamaForCausalLM", 3)])
 def test_tiny_configs_grow_to_fit_the_plan(shardparity, model, degree):
-    assert shardparity("check", model, "--tp", degree).outcomes == ["pass", "pass"]
+    assert shardparity("check", model, "--tp", degree, "--checks", "forward,roundtrip").outcomes == ["pass", "pass"]
 
 
 def test_fewer_key_value_heads_than_ranks(shardparity, save_tiny):
     folder = save_tiny("LlamaForCausalLM", num_attention_heads=4, num_key_value_heads=2)
-    assert shardparity("check", folder, "--tp", 4).outcomes == ["pass", "pass"]
+    assert shardparity("check", folder, "--tp", 4, "--checks", "forward,roundtrip").outcomes == ["pass", "pass"]
 
 
 def test_a_checkpoint_that_the_plan_cannot_divide_is_unsupported(shardparity, save_tiny):
@@ -130,13 +130,17 @@ def test_policy_names_are_distinct():
 
 
 def test_a_registered_policy_splits_a_users_own_model(shardparity):
-    finished = shardparity("check", "own_policy:build", "--tp", 2, "--imports", "own_policy")
+    finished = shardparity(
+        "check", "own_policy:build", "--tp", 2, "--imports", "own_policy", "--checks", "forward,roundtrip"
+    )
     assert finished.outcomes == ["pass", "pass"]
     assert shardparity("list", "--policies", "--imports", "own_policy").out.startswith("mixer\n  column: project\n")
 
 
 def test_a_policy_that_does_not_fit_its_class_is_refused(shardparity):
-    finished = shardparity("check", "GPT2Model", "--tp", 2, "--imports", "wrong_policy")
+    finished = shardparity(
+        "check", "GPT2Model", "--tp", 2, "--imports", "wrong_policy", "--checks", "forward,roundtrip"
+    )
     assert finished.status == 2
     assert "'typo' does not fit h.0.mlp: it has no layer c_fcc" in finished.err
 
@@ -158,7 +162,9 @@ def test_a_policy_that_cannot_be_right_is_refused(declared, words):
 
 def test_only_attentions_and_caches_may_be_a_ranks_own_part(shardparity):
     words = ("--tp", 2, "--parallelizer", "splits:half_the_channels_of_each_state")
-    assert shardparity("check", "ConvNextForImageClassification", *words).outcomes == ["mismatch"]
+    assert shardparity("check", "ConvNextForImageClassification", *words, "--checks", "forward").outcomes == [
+        "mismatch"
+    ]
 
 
 def test_a_registered_policy_that_fits_nothing_is_noted(shardparity):

@@ -17,11 +17,10 @@ def verdict(shardparity):
 @pytest.mark.parametrize(
     "model", ["LlamaForCausalLM", pytest.param("T5ForConditionalGeneration", marks=pytest.mark.slow)]
 )
-def test_every_check_passes_on_two_splits_at_once(shardparity, model):
-    finished = shardparity("check", model, "--pp", 2, "--tp", 2, "--checks", ",".join(CHECKS))
+def test_the_default_checks_pass_on_two_splits_at_once(shardparity, model):
+    finished = shardparity("check", model, "--pp", 2, "--tp", 2)
     outcomes = {result["check"]: result["outcome"] for result in finished.results}
-    assert outcomes.pop("dropout") == ("unavailable" if "Llama" in model else "pass")
-    assert list(outcomes.values()) == ["pass"] * 6
+    assert outcomes == {check: "pass" for check in CHECKS if check != "dropout" or "T5" in model}
 
 
 @pytest.mark.parametrize(

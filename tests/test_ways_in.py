@@ -27,11 +27,15 @@ def test_a_causal_model_within_a_wrapper_is_trained_and_saved(shardparity, model
 
 def test_a_parallelizer_that_loads_from_a_folder(shardparity):
     assert check(shardparity, "ways_in:FromFolder", "--checks", "forward,gradients").outcomes == ["pass"] * 2
-    assert check(shardparity, "ways_in:FromFolder", "--option", "forgets_a_norm=true").outcomes == ["mismatch"]
+    assert check(
+        shardparity, "ways_in:FromFolder", "--option", "forgets_a_norm=true", "--checks", "forward"
+    ).outcomes == ["mismatch"]
 
 
 def test_only_a_transformers_model_goes_through_a_folder(shardparity):
-    assert check(shardparity, "ways_in:FromFolder", model="ways_in:stack").outcomes == ["unsupported"]
+    assert check(shardparity, "ways_in:FromFolder", "--checks", "forward", model="ways_in:stack").outcomes == [
+        "unsupported"
+    ]
 
 
 def test_declared_shards_are_trained_and_saved(shardparity):
@@ -53,14 +57,19 @@ def test_a_check_that_is_declared_unsupported_is_a_skip_with_its_reason(shardpar
 
 
 def test_a_registry_gives_the_run_its_models(shardparity):
-    results = shardparity("run", "--tp", 2, "--parallelizer", "ways_in:REGISTRY").results
+    results = shardparity(
+        "run", "--tp", 2, "--parallelizer", "ways_in:REGISTRY", "--checks", "forward,roundtrip"
+    ).results
     assert [(result["model"], result["outcome"]) for result in results] == [
         ("BertModel", "pass"),
         ("BertModel", "pass"),
         ("BertForMaskedLM", "pass"),
         ("BertForMaskedLM", "mismatch"),
     ]
-    assert check(shardparity, "ways_in:REGISTRY", model="GPT2Model").outcomes == ["unsupported"] * 2
+    assert (
+        check(shardparity, "ways_in:REGISTRY", "--checks", "forward,roundtrip", model="GPT2Model").outcomes
+        == ["unsupported"] * 2
+    )
     assert "both must be model classes" in check(shardparity, "ways_in:NO_CLASSES").err
 
 
@@ -69,12 +78,12 @@ def test_an_entry_point(shardparity, folder, monkeypatch):
     (package / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
     (package / "entry_points.txt").write_text("[shardparity.parallelizers]\nrow-split = splits:rows\n")
     monkeypatch.syspath_prepend(folder)
-    assert check(shardparity, "row-split").outcomes == ["pass"]
+    assert check(shardparity, "row-split", "--checks", "forward").outcomes == ["pass"]
     assert "did you mean 'row-split'?" in check(shardparity, "rowsplit").err
 
 
 def test_a_registered_model(shardparity):
-    finished = shardparity("check", "my-stack", "--imports", "ways_in")
+    finished = shardparity("check", "my-stack", "--imports", "ways_in", "--checks", "forward,roundtrip")
     assert finished.outcomes == ["pass"] * 2
     assert finished.results[0]["id"].startswith("function:Stack@my-stack/")
     assert "did you mean 'my-stack'?" in shardparity("check", "mystack", "--imports", "ways_in").err
@@ -89,7 +98,7 @@ def test_a_patch_that_reaches_the_reference_through_the_models_module_does_not_p
         "@shardparity.register_model('mine')\n"
         "def build(): return ordinary.small()\n"
     )
-    result = check(shardparity, "both:split", model="mine").result
+    result = check(shardparity, "both:split", "--checks", "forward", model="mine").result
     assert (result["outcome"], "LlamaMLP.forward" in result["message"]) == ("inconclusive", True)
 
 
@@ -118,7 +127,7 @@ def test_models_that_the_config_describes(shardparity, folder):
 
 
 def test_an_error_does_not_mask_what_differed_before_it(shardparity):
-    finished = check(shardparity, "ways_in:raises_on_hidden_states")
+    finished = check(shardparity, "ways_in:raises_on_hidden_states", "--checks", "forward")
     assert finished.outcomes == ["error"]
     assert "before that, logits on rank 0" in finished.out
 

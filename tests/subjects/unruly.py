@@ -99,7 +99,8 @@ def clinging():
         os._exit(0)
     tempfile.mkstemp()
     if "SLURM_RESTART_COUNT" not in os.environ:
-        Path("hanging").touch()
+        # A file that the code names outright counts among its sources, and would keep the run from resuming.
+        Path(f"hanging-{os.getpid()}").touch()
         ctypes.PyDLL(None).sleep(600)
 
 

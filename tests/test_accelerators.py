@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import audits
 import calling
 import on_a_device
 from shardparity.processes.pool import Pool
@@ -220,3 +221,10 @@ def test_a_job_s_memory_limit_is_found_above_its_tasks(tmp_path, line, mount, li
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     assert list(room_in_control_groups(tmp_path)) == [700]
+
+
+def test_an_audit_passes_a_right_script(python, folder):
+    command = audits.loop("fsdp dropout")
+    out = python("-m", "shardparity", "audit", "--out", "run.json", "--", *command, devices=TWO, DEVICE="sim")
+    run = json.loads((folder / "run.json").read_text())
+    assert (audits.not_passed(run["results"]), run["environment"]["device"]) == ({}, "sim"), out

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shardparity.parallelizers.training.trainer import Trainer
     from shardparity.system.errors import ParityWarning, UsageError
     from shardparity.tensors.weights import Shard
-    from shardparity.testing.api import ParityMixin, assert_parity, parametrize_with_cases
+    from shardparity.testing.api import ParityMixin, assert_audit, assert_parity, parametrize_with_cases
 
 __all__ = [
     "Context",
@@ -33,6 +33,7 @@ __all__ = [
     "Trainer",
     "Training",
     "UsageError",
+    "assert_audit",
     "assert_parity",
     "available_policies",
     "model_pairs",
@@ -56,7 +57,7 @@ _HOMES = {
     "parallelizers.training.trainer": ["Trainer"],
     "system.errors": ["ParityWarning", "UsageError"],
     "tensors.weights": ["Shard"],
-    "testing.api": ["ParityMixin", "assert_parity", "parametrize_with_cases"],
+    "testing.api": ["ParityMixin", "assert_audit", "assert_parity", "parametrize_with_cases"],
 }
 
 

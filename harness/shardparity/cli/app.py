@@ -41,7 +41,7 @@ def overview(
 ) -> None:
     """Proves that a parallelized model is still the same model."""
     # These allow it themselves, once they have taken over their run file.
-    if context.invoked_subcommand not in ("check", "run", "nightly", "qualify", "selftest"):
+    if context.invoked_subcommand not in ("audit", "check", "run", "nightly", "qualify", "selftest"):
         interrupts.allow()
     if show_version:
         print(version("shardparity"))

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from shardparity.cli import check, doctor, info, qualify, run_files  # noqa: F401  They add their commands.
+from shardparity.cli import audit, check, doctor, info, qualify, run_files  # noqa: F401  They add their commands.
 from shardparity.cli.app import app
 from shardparity.reporting.text import escape_terminal
 from shardparity.system.errors import UsageError

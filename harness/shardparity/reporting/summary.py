@@ -37,7 +37,11 @@ def print_summary(console: Console, run: Run, expectations: Expectations, explai
         if explain_failures and not result.expected:
             say(console, f"\n{outcome_label(result)}: {headline(result)}", colour(result))
             say(console, "  " + explanation(result).replace("\n", "\n  "))
+    print_ending(console, run, expectations)
 
+
+def print_ending(console: Console, run: Run, expectations: Expectations) -> None:
+    results = run.results
     if warning := _unmatched_warning(expectations, run):
         say(console, f"\n{warning}", "yellow")
     passed = any(result.outcome is Outcome.PASS for result in results)

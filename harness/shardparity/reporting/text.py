@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from shardparity.config.plan import compact
-from shardparity.results.result import Diagnosis, Finding, Outcome, Result
+from shardparity.results.result import AUDIT, Diagnosis, Finding, Outcome, Result
 
 SHOWN_FINDINGS = 6
 SHOWN_CHANGES = 4
@@ -31,7 +31,8 @@ def model_label(result: Result) -> str:
 
 def plan_label(result: Result) -> str:
     options = (result.plan_options | result.options).items()
-    degrees = (f"{axis}{degree}" for axis, degree in (result.plan or {"pp": 1}).items())
+    whole = {"dp" if result.source == AUDIT else "pp": 1}
+    degrees = (f"{axis}{degree}" for axis, degree in (result.plan or whole).items())
     return " ".join([*degrees, *(f"{name}={compact(value)}" for name, value in options)])
 
 

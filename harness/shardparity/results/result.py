@@ -12,6 +12,9 @@ from shardparity.cases.case import Case
 from shardparity.cases.command import command_for
 from shardparity.config.call_kinds import NO_CALL, MarkedCall, keyed, unkeyed
 
+AUDIT = "audit"
+"""The `source` of an audit's results."""
+
 
 class Outcome(StrEnum):
     PASS = "pass"
@@ -137,6 +140,17 @@ class Verdict(BaseModel):
     """Tracebacks, stacks and output of the ranks."""
 
 
+class StepVerdict(BaseModel):
+    """Of one stage of an audit."""
+
+    step: int
+    """0 for a stage that is of no one step."""
+    outcome: Outcome
+    ratio: Finite = None
+    label_weights: list[list[Finite]] = []
+    """By replica and backward pass, over what one device gives a label."""
+
+
 class Result(Verdict):
     id: Text
     model: str
@@ -160,6 +174,9 @@ class Result(Verdict):
     command: Text
     script: Text | None = None
     """The file that shows the fault without the harness, where one was asked for."""
+    ran: dict[str, Text] = {}
+    """What an audit saw the script run with."""
+    steps: list[StepVerdict] = []
 
     @classmethod
     def of(cls, case: Case, verdict: Verdict, seconds: float) -> "Result":

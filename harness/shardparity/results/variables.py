@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+from shardparity.system.secrets import is_secret_name, without_login
+
 PREFIX = "$"
 # Libraries read these as they load, or in C, where no read can be seen.
 _FAMILIES = (
@@ -15,13 +17,6 @@ OF_LIBRARIES = tuple(f"{PREFIX}{family}*" for family in _FAMILIES.split())
 _OF_THE_LAUNCH = re.compile(
     r"(MASTER|SLURM|TORCHELASTIC|PYTEST)_.*|(LOCAL_|GROUP_)?RANK|TMPDIR|\w+_(VISIBLE_DEVICES|CACHE_DIR)"
 )
-# Even a digest lets a weak secret be guessed.
-_SECRET = re.compile(
-    r"(.*_)?((?<!PAD_)(?<![BE]OS_)TOKEN|SECRET|PASS|PASSPHRASE|(API|ACCESS|PRIVATE|SECRET)_?KEY(_ID)?|CREDENTIALS|AUTH)"
-    r"|.*PASSW(OR)?D",
-    re.IGNORECASE,
-)
-_LOGIN = re.compile(r"(?<=://)[^/]*@")
 
 
 def is_of_the_launch(name: str) -> bool:
@@ -29,11 +24,11 @@ def is_of_the_launch(name: str) -> bool:
 
 
 def is_a_secret(source: str, environment: Mapping[str, str]) -> bool:
-    """It has no digest, so what rests on it is never known to be unchanged."""
-    return (name := source.removeprefix(PREFIX)) in environment and bool(_SECRET.fullmatch(name))
+    """A digest lets a weak secret be guessed. So it has none, and what rests on it is never known to be unchanged."""
+    return (name := source.removeprefix(PREFIX)) in environment and is_secret_name(name)
 
 
 def values_of(source: str, environment: Mapping[str, str]) -> dict[str, str]:
     """`$NAME`, or `$FAMILY*`."""
     names = (name for name in sorted(environment) if fnmatchcase(PREFIX + name, source) and not is_of_the_launch(name))
-    return {name: "" if _SECRET.fullmatch(name) else _LOGIN.sub("", environment[name]) for name in names}
+    return {name: "" if is_secret_name(name) else without_login(environment[name]) for name in names}

@@ -1,15 +1,20 @@
-"""The three ways into a user's tests. Further keyword arguments are keys of the config, and no config file is read."""
+"""The ways into a user's tests. Further keyword arguments are keys of the config, and no config file is read."""
 
 import os
 import re
+import shlex
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from shardparity.config.audit import Audit
 from shardparity.config.parallelizers import DEFAULT_PARALLELIZER
 from shardparity.config.plan import Plan
+from shardparity.reporting import audits
 from shardparity.reporting.text import escape_terminal, headline, tally
+from shardparity.results.expectations import Expectations
 from shardparity.results.result import Outcome
+from shardparity.run.auditing import audit_run
 from shardparity.system.errors import ParityWarning, UsageError
 from shardparity.testing.cases import ParityCase, PlanLike, failure_text, make_cases, results_of
 
@@ -39,6 +44,25 @@ def assert_parity(
         raise AssertionError(escape_terminal("\n".join(["nothing was proven", *reasons])))
     for result in (result for result in results if result.outcome.is_skip and not result.expectation):
         warnings.warn(escape_terminal(f"{headline(result)} was not run: {result.message}"), ParityWarning, stacklevel=2)
+
+
+def assert_audit(command: str | Sequence[str | os.PathLike[str]], **settings: Any) -> None:
+    """Audits a training command, and raises AssertionError unless a stage passes and none fails."""
+    __tracebackhide__ = True
+    words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    if not words or "out" in settings:
+        raise UsageError("assert_audit takes a command, and writes no run file; use `shardparity audit --out` for one")
+    settings = {name: str(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
+    audit = Audit.parse(settings | {"command": words}, "assert_audit")
+    if not (judged := audit_run(audit, Expectations.load(audit.expectations), print)):
+        return
+    results = judged[1]
+    if text := audits.failures(results):
+        raise AssertionError(f"{tally(results)}\n{text}")
+    if not any(result.outcome is Outcome.PASS for result in results):
+        raise AssertionError(escape_terminal("\n".join(["nothing was proven", *audits.remarks(results)])))
+    for line in (line for line in audits.remarks(results) if line.startswith("skipped")):
+        warnings.warn(escape_terminal(line), ParityWarning, stacklevel=2)
 
 
 def parametrize_with_cases(

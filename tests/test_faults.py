@@ -120,10 +120,11 @@ def test_many_ranks_that_fare_alike_are_one_remark():
     assert error.details == "rank 7: the cause"
 
 
-def test_the_same_seed_gives_the_same_results_in_any_order(folder):
+@pytest.mark.parametrize("skipped", [("varied",), pytest.param((), marks=pytest.mark.slow)])
+def test_the_same_seed_gives_the_same_results_in_any_order(folder, skipped):
     """Reformer draws random numbers, and BERT's classifier writes into its config."""
     models, checks = ("BertForSequenceClassification", "ReformerModel"), ("forward", "gradients")
-    with Session(Settings(models=models, checks=checks, seed=7)) as session:
+    with Session(Settings(models=models, checks=checks, seed=7, skip_calls=skipped)) as session:
         cases = session.select().cases
         cases += [dataclasses.replace(case, plan=Plan(tp=2)) for case in cases]
         first = {case.id: session.run(case) for case in cases}

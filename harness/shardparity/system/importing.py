@@ -3,6 +3,7 @@
 import re
 import sys
 import sysconfig
+from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
@@ -14,11 +15,13 @@ from typing import Any
 from shardparity.system.errors import UsageError, nearest, one_line
 
 INSTALLED_PACKAGE = re.compile(r".*/(site|dist)-packages/[^/]+")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _registering_modules: dict[str, str] = {}
 
 
+@lru_cache(maxsize=4096)
 def is_installed(file: str) -> bool:
-    return bool(INSTALLED_PACKAGE.match(file)) or file.startswith((sysconfig.get_path("stdlib"), "<"))
+    return bool(INSTALLED_PACKAGE.match(file)) or file.startswith((_STANDARD_LIBRARY, "<"))
 
 
 def is_on_the_path(name: str, file: str) -> bool:

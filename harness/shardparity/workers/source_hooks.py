@@ -134,7 +134,8 @@ class Watcher:
 
     def note_look(self, kind: str, file: Any) -> None:
         """Of the user's own code. The import system's looks are those of `find_spec`."""
-        if isinstance(file, int):
+        # Each `torch.manual_seed` formats its stack, and so looks at every file in it.
+        if isinstance(file, int) or (isinstance(file, str) and file.endswith(".py") and self._is_not_the_users(file)):
             return
         with contextlib.suppress(OSError, ValueError, TypeError):
             path = os.path.abspath(os.fsdecode(file))  # noqa: PTH100
@@ -144,6 +145,9 @@ class Watcher:
                 self._named.add(path)
             if not is_installed(self._caller(stops_at="importlib")):
                 self._note(kind + (os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path), look)
+
+    def _is_not_the_users(self, file: str) -> bool:
+        return ".." not in file and (is_installed(file) or file.startswith(self._passed_over))
 
     def note_named_files(self) -> None:
         """What C code opens cannot be watched. So a file counts if the user's code names it, or any code asks after it.

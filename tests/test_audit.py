@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from audits import first_fault, loop, not_passed, stack
+from audits import classifier, first_fault, loop, not_passed, stack
 
 ALONE = {"start": "unsupported", "data": "unsupported"}
 
@@ -46,6 +46,7 @@ def audit(shardparity, monkeypatch):
         slow("fsdp mixed"),
         slow("fsdp muon"),
         slow("tp autocast"),
+        slow("tp split-embedding"),
     ],
 )
 def test_a_right_loop_passes_every_stage(audit, words):
@@ -87,6 +88,37 @@ def test_a_right_loop_passes_every_stage(audit, words):
 )
 def test_a_fault_in_a_loop_fails_first_at_its_stage(audit, words, stage, said):
     finished = audit(loop(words))
+    found, message = first_fault(finished.results)
+    assert (finished.status, found, said in message) == (1, stage, True), finished.out
+
+
+@pytest.mark.parametrize(
+    ("words", "skipped"),
+    [
+        ("mixup", ""),
+        slow("clamp", "gradients"),
+        slow("sam", "forward objective gradients"),
+        slow("half-a-term", "objective"),
+    ],
+)
+def test_what_may_be_meant_is_no_fault(audit, words, skipped):
+    finished = audit(classifier(words))
+    outcomes = dict.fromkeys([*skipped.split(), "clipping"], "unsupported")
+    assert (finished.status, not_passed(finished.results)) == (0, outcomes), finished.out
+
+
+@pytest.mark.parametrize(
+    ("words", "stage", "said"),
+    [
+        slow("teacher-seeds", "start", "frozen Linear.weight"),
+        slow("split-seeds", "data", "split with the same seed"),
+        slow("worker-copies", "data", "get_worker_info()"),
+        slow("gather", "objective", "multiply the loss by 2"),
+        slow("own-weight", "gradients", "left out of the reduction"),
+    ],
+)
+def test_a_fault_beside_the_model_fails_first_at_its_stage(audit, words, stage, said):
+    finished = audit(classifier(words))
     found, message = first_fault(finished.results)
     assert (finished.status, found, said in message) == (1, stage, True), finished.out
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from audits import SCRIPTS, STAGES, first_fault, loop, not_passed, stack
-from shardparity import assert_audit
+from shardparity import ParityWarning, assert_audit
 from shardparity.config.audit import Audit
 
 NO_REPLAY = dict.fromkeys(("forward", "gradients"), "unsupported")
@@ -55,7 +55,8 @@ def test_results_serve_expectations_diff_and_report(audit, shardparity, folder):
     assert f"weighs {max(weights) / min(weights):.3g} times" in failed.out
     (folder / "run.json").rename("failed.json")
     assert shardparity("expect", "failed.json", "--expectations", "known.toml").status == 0
-    assert_audit(command, steps=1, expectations=folder / "known.toml")
+    with pytest.warns(ParityWarning, match="skipped"):
+        assert_audit(command, steps=1, expectations=folder / "known.toml")
     with pytest.raises(AssertionError, match="mean of means"):
         assert_audit(command, steps=1)
     assert "audit:loop.py/objective" in (folder / "known.toml").read_text()
@@ -76,6 +77,12 @@ def test_the_trainer_saves_no_checkpoint(audit, folder):
     finished = audit(stack("trainer save"))
     assert (finished.status, "stopped after 1 of 3 steps" in finished.out) == (0, True), finished.out
     assert [path for path in (folder / "output").rglob("*") if path.suffix in (".safetensors", ".pt", ".bin")] == []
+
+
+def test_a_temporary_file_beside_a_checkpoint_stops_nothing(audit, folder):
+    (folder / "other.pt").write_bytes(b"weights")
+    script = "import sys, tempfile, torch; tempfile.NamedTemporaryFile(dir='.').close(); sys.exit(7)"
+    assert "status 7" in audit([sys.executable, "-c", script]).out
 
 
 def test_old_output_is_not_cleared_away(audit, folder):

@@ -72,6 +72,8 @@ def split(model):
         plan["down"] = RowwiseParallel(output_layouts=Partial() if has("unreduced-output") else Replicate())
         for block in model.blocks:
             parallelize_module(block, MESH, plan)
+        if has("split-embedding"):
+            parallelize_module(model.embed, MESH, RowwiseParallel(input_layouts=Replicate()))
     return model
 
 

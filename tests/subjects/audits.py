@@ -16,6 +16,10 @@ def loop(words, ranks=2):
     return [*torchrun(ranks), str(SCRIPTS / "loop.py"), *words.split()]
 
 
+def classifier(words):
+    return [sys.executable, str(SCRIPTS / "classifier.py"), *words.split()]
+
+
 def stack(words, ranks=2):
     """Lightning starts its own ranks."""
     return [*torchrun(1 if words.startswith("lightning") else ranks), str(SCRIPTS / "stacks.py"), *words.split()]

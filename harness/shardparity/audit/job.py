@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from .pieces import Local, Piece, Region, Store, UnjudgeableError, measured
+from .pieces import Local, Piece, Region, Store, UnjudgeableError, are_same, measured
 from .records import Backward, Call, Pieces, Record, Update
 
 ByRank = Sequence[Pieces]
@@ -20,7 +20,9 @@ class Job:
         """Each is the ranks that compute the same samples."""
         count = min(len(record.updates) for record in records)
         self.steps = [Step(self, [record.updates[index] for record in records]) for index in range(count)]
-        self.loose = set().union(*(record.loose for record in records))
+        in_the_loss = {name for record in records for each in record.passes for name in each.direct}
+        self.loose = set().union(*(record.loose for record in records)) - in_the_loss
+        """The optimizers' tensors that are in no module and no loss, such as master copies."""
         self.remarks = set().union(*(record.remarks for record in records))
         self.wrappers = list(dict.fromkeys(label for record in records for label in record.wrappers))
         self.no_replay = next((record.no_replay for record in records if record.no_replay), "")
@@ -91,7 +93,7 @@ class Job:
 def are_equal(one: Piece, other: Piece) -> bool:
     if one.digest and other.digest:
         return one.digest == other.digest
-    return one.sample.dtype == other.sample.dtype and torch.equal(one.sample.nan_to_num(), other.sample.nan_to_num())
+    return are_same(one.sample, other.sample)
 
 
 @dataclass(frozen=True)

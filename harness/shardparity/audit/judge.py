@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import platform
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from .job import Job, Step
 from .pieces import Store, UnjudgeableError
 from .replay import Replay, turn_off_recomputation
 from .stages import clipping, data, forward, gradients, objective, start, update
-from .verdicts import MISMATCH, NOTHING, SKIP, Judged
+from .verdicts import ERROR, MISMATCH, NOTHING, SKIP, Judged
 
 Report = Callable[[str, int, Callable[[], Judged]], None]
 # These average over the replicas, so each pass's share is known without a replay.
@@ -40,6 +41,9 @@ def main(folders: list[str]) -> None:
             judged = judge()
         except UnjudgeableError as error:
             judged = Judged(SKIP, str(error))
+        except Exception as error:
+            traceback.print_exc()
+            judged = Judged(ERROR, f"the audit's own judging failed: {type(error).__name__}: {error}")
         judged.step = step
         verdicts[stage].append(judged)
         exchange.tell("verdicts", found)

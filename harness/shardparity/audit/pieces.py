@@ -78,6 +78,10 @@ def sample_of(values: torch.Tensor, count: int = SAMPLE) -> torch.Tensor:
     return flat.to("cpu", copy=True)
 
 
+def are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and torch.equal(one.nan_to_num(), other.nan_to_num())
+
+
 def chunks(values: torch.Tensor) -> Iterator[torch.Tensor]:
     """In float64, without a second copy of a large tensor."""
     return (chunk.double() for chunk in values.reshape(-1).split(_CHUNK))

@@ -44,6 +44,16 @@ class Draw:
     shape: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Batch:
+    """The last that a DataLoader gave, if its dataset is a stream."""
+
+    number: int
+    workers: int
+    digests: tuple[str, ...]
+    """Of each of its tensors."""
+
+
 @dataclass
 class Call:
     """Of an outermost module that has weights to train."""
@@ -66,6 +76,9 @@ class Call:
     output_names: dict[int, str] = field(default_factory=dict)
     draws: list[Draw] = field(default_factory=list)
     has_drawn: bool = False
+    has_changed_weights: bool = False
+    """Since an earlier call of the same step."""
+    batch: Batch | None = None
     is_compiled: bool = False
     activation_bytes: int = 0
     gap: str = ""
@@ -81,6 +94,8 @@ class Backward:
     scale: float = 1.0
     """Of the loss, against underflow."""
     compares_samples: bool = False
+    drops_gathered: bool = False
+    """The script gathers from the other ranks for this loss, and sends no gradient back to them."""
     gap: str = ""
 
 
@@ -138,9 +153,13 @@ class Update:
 
 @dataclass
 class Loader:
-    length: int | None
+    length: int
     fingerprint: str
     """Of the dataset, from a few of its samples."""
+    source: str
+    """The same of the dataset that it is a Subset of, or else its own."""
+    drawn: list[int]
+    """The first epoch's indices into the source."""
     samplers: list[str]
     epochs: list[list[int]]
     is_whole: bool
@@ -161,6 +180,7 @@ class Record:
     wrappers: list[str] = field(default_factory=list)
     remarks: set[str] = field(default_factory=set)
     start: Pieces = field(default_factory=dict)
+    frozen: Pieces = field(default_factory=dict)
     loose: set[str] = field(default_factory=set)
     """The weights that belong to no module."""
     weights: dict[int, Pieces] = field(default_factory=dict)

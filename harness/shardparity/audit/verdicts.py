@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-PASS, MISMATCH, SKIP, NOTHING = "pass", "mismatch", "unsupported", "nothing"
+PASS, MISMATCH, ERROR, SKIP, NOTHING = "pass", "mismatch", "error", "unsupported", "nothing"
 
 
 @dataclass

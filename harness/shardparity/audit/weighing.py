@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from .job import Pass, Step
 from .pieces import UnjudgeableError
@@ -85,7 +86,20 @@ def addends_of(step: Step, shares: Mapping[Pass, float], replayed: ReplayedTerms
     if any(len(each) > 1 for each in counts.values()):
         raise UnjudgeableError("the loss has other terms in one backward pass than in the next")
     addends = [Addend(terms, max(slack, *(tolerance(term.eps) for term in terms.values()))) for terms in found.values()]
-    return sorted(addends, key=lambda addend: -addend.total)
+    return sorted(_mixed(addends), key=lambda addend: -addend.total)
+
+
+def _mixed(addends: list[Addend]) -> list[Addend]:
+    """As in mixup, terms over the same rows may share one weight out between them, and anew in each pass."""
+    for one, other in combinations(addends, 2):
+        are_alike = one.kind == other.kind and one.terms.keys() == other.terms.keys() and one.is_by_label
+        if are_alike and other.is_by_label and not one.are_equal(one.weights()):
+            terms = {
+                each: replace(term, total=term.total + other.terms[each].total) for each, term in one.terms.items()
+            }
+            if (both := Addend(terms, one.tolerance)).are_equal(both.weights()):
+                return [both, *(each for each in addends if each is not one and each is not other)]
+    return addends
 
 
 def _terms_of(step: Step, each: Pass, replayed: ReplayedTerms) -> list[Term]:
@@ -163,9 +177,12 @@ def scale_of(step: Step, addends: list[Addend]) -> Scale:
     figures = [*addends[0].scales(), sum(totals)]
     dealt = [scale for figure in figures if (scale := dealing_factor(step, figure, slack)).is_dealt]
     if ones:
-        # A term that fits might do so by chance, where the largest is too large by just the dealing's factor.
-        is_doubtful = totals[0] > 1 and addends[0] is not ones[0] and dealing_factor(step, totals[0], slack).is_dealt
-        return Scale(totals[0]) if is_doubtful else Scale(1.0, is_right=True)
+        # A term may fit by its coefficient, where another is too large by just the dealing's factor.
+        others = [
+            figure for addend in addends if not any(addend is each for each in ones) for figure in addend.scales()
+        ]
+        doubts = [figure for figure in others if figure > 1 and dealing_factor(step, figure, slack).is_dealt]
+        return Scale(doubts[0]) if doubts else Scale(1.0, is_right=True)
     is_half_a_square = addends[0].kind in _SQUARES and dealt and abs(dealt[0].figure - 0.5) <= slack
     return dealt[0] if dealt and not is_half_a_square else Scale(totals[0])
 

@@ -70,7 +70,7 @@ def _step(judged: Judged) -> StepVerdict:
 
 def _verdict(steps: list[Judged]) -> Verdict:
     """The first step that is wrong, or else the first that could not be judged."""
-    order = (verdicts.MISMATCH, verdicts.SKIP, verdicts.PASS, verdicts.NOTHING)
+    order = (verdicts.MISMATCH, verdicts.ERROR, verdicts.SKIP, verdicts.PASS, verdicts.NOTHING)
     first = min(steps, key=lambda each: order.index(each.outcome), default=Judged(verdicts.SKIP))
     alike = [each for each in steps if each.outcome == first.outcome]
     is_of_one_step = first.step and (first.outcome == verdicts.MISMATCH or len(alike) < len(steps))

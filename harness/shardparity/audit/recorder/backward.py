@@ -36,8 +36,11 @@ class BackwardPasses:
             handles += more
             if kwargs.get("inputs") is not None:
                 current.gap = "backward is called for some of the weights alone"
+        collectives = self._calls.collectives
+        has_gathered, before = collectives.gathers > self._calls.gathers_before, collectives.count
         with self._running(current, handles):
             run(tensors, *args, **kwargs)
+        current.drops_gathered = has_gathered and collectives.count == before
         with self._session.recording():
             current.direct = {name: self._session.put(part) for name, part in self._direct.items()}
             self._session.record.passes.append(current)

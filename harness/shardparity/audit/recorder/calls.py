@@ -4,29 +4,25 @@ import contextlib
 import hashlib
 import math
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from .. import copying, patching
 from ..generators import generators, has_drawn
-from ..pieces import UnjudgeableError, digest_of
+from ..pieces import UnjudgeableError, are_same, digest_of, sample_of
 from ..records import BYPASSED, Call, Draw
 from ..structures import replace_tensors, tensors_in
 from ..terms import Node, kind_of
 from . import layout, splits
+from .collectives import Collectives
+from .frozen import FrozenModels
 from .loaders import Loaders
 from .session import Session, uncompiled
 
 ALIAS = "shardparity"
-_COLLECTIVES = (
-    "allreduce allgather _allgather_base reduce_scatter _reduce_scatter_base alltoall alltoall_base send recv"
-)
-_COLLECTIVES += " all_gather_single reduce_scatter_single all_to_all_single"
 
 
 class Alias(NamedTuple):
@@ -42,19 +38,20 @@ class Calls:
         self.on_cotangent: Callable[[int, int, torch.Tensor], None] = lambda *_: None
         self._session, self._record, self._loaders = session, session.record, loaders
         self._spans: list[range] = []
+        self.gathers_before = 0
+        """The script's own, up to the end of the last call."""
         self._wrappers: list[nn.Module] = []
-        self._is_inside = False
+        self.collectives, self._frozen = Collectives(), FrozenModels(session)
         plain = self._plain = nn.Module.__call__
         watched = uncompiled(self._watched)
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            # Before there is an optimizer, a call serves to build the model, and the ranks may not be known yet.
+            if torch.compiler.is_compiling() or not session.has_optimizer:
                 return plain(module, *args, **kwargs)
             return watched(module, args, kwargs)
 
         nn.Module.__call__ = call  # type: ignore[method-assign]
-        for name in _COLLECTIVES.split() if dist.is_available() else ():
-            patching.wrap(dist.ProcessGroup, name, self._collective)
 
     def containing(self, node: Node) -> int | None:
         """The call in which this node was made."""
@@ -72,8 +69,12 @@ class Calls:
 
     def _watched(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_nested = nn.Module.__call__ is self._plain
-        if is_nested or not any(weight.requires_grad for weight in module.parameters()):
+        if is_nested or next(module.parameters(), None) is None:
             return self._plain(module, *args, **kwargs)
+        if not (torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())):
+            self._frozen.note(module)
+            with self.unwatched():
+                return self._plain(module, *args, **kwargs)
         if splits.is_a(module, *splits.OUTER_WRAPPERS) or _is_redirected(module):
             return self._through(module, args, kwargs)
 
@@ -109,7 +110,8 @@ class Calls:
         state = generators(torch.device(precision.device))
         call = Call(name, len(record.updates), precision, state, *_digests(given))
         call.trained = {weights.name(weight) for weight in module.parameters() if weight.requires_grad}
-        self._loaders.mark_as_training()
+        call.batch = self._loaders.mark_as_training()
+        self._note_changed_weights(call)
         inputs = [tensor.grad_fn for tensor in given if tensor.grad_fn]
         try:
             call.pickled = copying.dumps((module, args, kwargs), self._stand_in(call, given, inputs))
@@ -122,6 +124,18 @@ class Calls:
         if record.size > 1 and any(isinstance(each, nn.SyncBatchNorm) and each.training for each in module.modules()):
             call.gap = "SyncBatchNorm mixes the ranks' samples, and each rank's call is replayed alone"
         return call, inputs
+
+    def _note_changed_weights(self, call: Call) -> None:
+        session, held = self._session, self._record.weights.get(call.version, {})
+        now = {name: splits.local(session.weights.by_name[name]) for name in held}
+        changed = {name: part for name, part in now.items() if not are_same(sample_of(part.values), held[name].sample)}
+        if changed and self._record.passes:
+            call.has_changed_weights = True
+            call.gap = "the script changes its weights between the calls of one step, as SAM does"
+        elif changed:
+            # The earlier call was a trial, before the weights were loaded or broadcast.
+            held.clear()
+            session.weights.start_again()
 
     def _stand_in(self, call: Call, given: list[torch.Tensor], inputs: list[Node]) -> Callable[[torch.Tensor], Any]:
         session, places = self._session, dict[int, tuple[torch.Tensor, Any]]()
@@ -151,17 +165,18 @@ class Calls:
         is_split = len(self._record.together) > 1
         for name in functions if is_split else ():
             patching.wrap(nn.functional, name, lambda *args, **kwargs: _drawing(call, device, *args, **kwargs))
-        self._is_inside = True
+        before = self.collectives.count
         try:
             yield
         finally:
-            self._is_inside = False
+            self._record.communicates |= self.collectives.count > before
             vars(nn.functional).update(functions if is_split else {})
 
     def _after(self, call: Call, output: Any, span: range, inputs: list[Node]) -> Any:
         number, places = len(self._record.calls), iter(range(sys.maxsize))
         self._record.calls.append(call)
         self._spans.append(span)
+        self.gathers_before = self.collectives.gathers
         self._read_graph(call, [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn], span)
         names = {id(value): key for key, value in output.items()} if isinstance(output, Mapping) else {}
 
@@ -191,16 +206,6 @@ class Calls:
             call.activation_bytes += 4 * sum(math.prod(each.shape) for each in node._input_metadata)
         if call.is_compiled:
             layout.name_wrapper(self._record, "torch.compile")
-
-    def _collective(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._is_inside and threading.current_thread() is threading.main_thread():
-            frame: Any = sys._getframe(2)
-            while frame.f_globals["__name__"].endswith(
-                ("distributed_c10d", "c10d_logger", "distributed.nn.functional")
-            ):
-                frame = frame.f_back
-            self._record.communicates |= not frame.f_globals["__name__"].startswith(("torch.", "deepspeed."))
-        return run(*args, **kwargs)
 
 
 def _is_redirected(module: nn.Module) -> bool:

@@ -47,7 +47,8 @@ class _Keeper:
             if args[2] & _WRITES and not args[2] & os.O_APPEND and (path := self._path(args[0])):
                 self._writing(path)
         elif event in ("os.remove", "os.rename", "os.truncate", "shutil.rmtree") and (path := self._path(args[0])):
-            self._destroying(path)
+            for each in path.rglob("*") if path.is_dir() else [path]:
+                self._destroying(each)
             if event == "os.rename" and (target := self._path(args[1])):
                 self._writing(target)
 
@@ -64,10 +65,9 @@ class _Keeper:
             self._session.halt(f"it was about to save {path}")
 
     def _destroying(self, path: Path, is_checkpoint: bool = False) -> None:
-        for each in path.rglob("*") if path.is_dir() else [path]:
-            with contextlib.suppress(OSError):
-                if each.is_file() and each.stat().st_mtime < self._began and (is_checkpoint or _is_checkpoint(each)):
-                    self._session.halt(f"it was about to overwrite or remove {each}")
+        with contextlib.suppress(OSError):
+            if path.is_file() and path.stat().st_mtime < self._began and (is_checkpoint or _is_checkpoint(path)):
+                self._session.halt(f"it was about to overwrite or remove {path}")
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..pieces import Local, measured, sampled
+from ..pieces import Local, are_same, measured, sample_of, sampled
 from ..records import Backward, Clip, Pieces, Update
 from . import splits
 from .session import Session, watch
@@ -66,7 +66,7 @@ class Gradients:
     def describe(self, update: Update, used: dict[str, Local]) -> None:
         """Fills in what happened to the gradients that an optimizer is about to use."""
         last = {name: piece for clip in self._clips for name, piece in clip.after.items() if name in used}
-        has_changed = any(not torch.equal(piece.sample, update.used[name].sample) for name, piece in last.items())
+        has_changed = any(not are_same(piece.sample, sample_of(used[name].values)) for name, piece in last.items())
         has_cut = any(clip.has_cut for clip in self._clips)
         if self._raw is None or (has_changed and not has_cut):
             update.raw = {name: self._session.put(part) for name, part in used.items()}

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset, dataloader
+from torch.utils.data import DistributedSampler, IterableDataset, Subset, dataloader
 
 from .. import patching
 from ..pieces import digest_of
-from ..records import Loader
+from ..records import Batch, Loader
+from ..structures import tensors_in
 from .session import Session
 
 _MOST_INDICES = 10**6
@@ -33,16 +34,19 @@ class Loaders:
         self._session = session
         self._seen: dict[int, _Seen] = {}
         self._latest: _Seen | None = None
+        self._batch: Batch | None = None
+        self._fetched = itertools.count()
         self._told: set[int] = set()
         session.at_the_end.append(self._finish)
         patching.wrap(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
         patching.wrap(dataloader._BaseDataLoaderIter, "__next__", self._next)
         patching.wrap(DistributedSampler, "set_epoch", self._set_epoch)
 
-    def mark_as_training(self) -> None:
+    def mark_as_training(self) -> Batch | None:
         """The loader that was read last. Those for evaluation may rightly give every rank everything."""
         if self._latest:
             self._latest.is_training = True
+        return self._batch
 
     def _of(self, iterator: Any) -> _Seen:
         sampler = iterator._index_sampler
@@ -50,7 +54,11 @@ class Loaders:
 
     def _next(self, run: Callable[[Any], Any], iterator: Any) -> Any:
         self._latest = self._of(iterator)
-        return run(iterator)
+        batch, self._batch = run(iterator), None
+        if self._session.has_optimizer and isinstance(iterator._dataset, IterableDataset):
+            digests = tuple(digest_of(each.detach()) for each in tensors_in(batch) if each.layout is torch.strided)
+            self._batch = Batch(next(self._fetched), iterator._num_workers, digests)
+        return batch
 
     def _next_index(self, run: Callable[[Any], Any], iterator: Any) -> Any:
         index, seen = run(iterator), self._of(iterator)
@@ -77,12 +85,18 @@ class Loaders:
         epochs = [[i for each in epoch for i in (each if isinstance(each, list) else [each])] for epoch in seen.epochs]
         if not (hasattr(seen.dataset, "__len__") and all(hasattr(index, "__index__") for index in epochs[0])):
             return
+        source, drawn = seen.dataset, [int(index) for index in epochs[0]]
+        while isinstance(source, Subset):
+            drawn = [int(source.indices[index]) for index in drawn]
+            source = source.dataset
         samplers = list(_chain(seen.sampler))
         distributed = [each for each in samplers if isinstance(each, DistributedSampler)]
         self._session.record.loaders.append(
             Loader(
                 len(seen.dataset),
                 _fingerprint(seen.dataset),
+                _fingerprint(source),
+                drawn,
                 [type(each).__name__ for each in samplers],
                 [[int(index) for index in epoch] for epoch in epochs],
                 is_whole,
@@ -104,7 +118,7 @@ def _chain(sampler: Any) -> Iterator[Any]:
 
 def _fingerprint(dataset: Any) -> str:
     """Tells one dataset on every rank from a slice for each, whose indices mean other samples."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(str(len(dataset)).encode())
     for index in {0, len(dataset) // 2, len(dataset) - 1}:
         torch.manual_seed(0)
         random.seed(0)

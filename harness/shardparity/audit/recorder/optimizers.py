@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import copying, patching
 from ..generators import generators, has_drawn
-from ..pieces import Local, Piece, sampled
+from ..pieces import Local, Piece, Region, UnjudgeableError, sampled
 from ..records import Update
 from . import layout, splits
 from .gradients import Gradients
@@ -36,6 +36,7 @@ class Optimizers:
         register_optimizer_step_pre_hook(uncompiled(self._before))
         register_optimizer_step_post_hook(uncompiled(self._after))
         patching.wrap(torch.optim.lr_scheduler.LRScheduler, "__init__", self._new_scheduler)
+        patching.wrap(torch.optim.Optimizer, "add_param_group", self._new_group)
 
     @contextlib.contextmanager
     def as_one_step(self) -> Iterator[Update]:
@@ -47,6 +48,10 @@ class Optimizers:
             self.merged = None
         if update.before:
             self._close(update)
+
+    def _new_group(self, add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._session.has_optimizer = True
+        add(*args, **kwargs)
 
     def _new_scheduler(self, init: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
         init(scheduler, *args, **kwargs)
@@ -88,7 +93,7 @@ class Optimizers:
             update.before[name], update.settings[name] = self._keep(cut(weight)), _settings(group)
             if weight.grad is not None:
                 used[name] = cut(weight.grad) if self.merged else self._gradients.unscaled(name, cut(weight.grad))
-                update.used[name] = self._keep(used[name])
+                update.used[name] = self._keep(_within(used[name], update.before[name].region))
             if not self._counts[name]:
                 state = plain.state.get(weight, {}).items()
                 update.state[name] = {key: self._state(value, weight, cut) for key, value in state}
@@ -142,6 +147,15 @@ class Optimizers:
             return copy.deepcopy(value)
         is_like_the_weight = value.ndim > 0 and value.shape == weight.shape
         return self._keep(cut(value)) if is_like_the_weight else splits.local(value).values.to("cpu", copy=True)
+
+
+def _within(gradient: Local, region: Region) -> Local:
+    """DTensor may leave a sharded weight with a whole gradient."""
+    if gradient.region == region:
+        return gradient
+    if gradient.addends or not gradient.region.is_whole:
+        raise UnjudgeableError("a weight's gradient is split otherwise than the weight")
+    return Local(region.of(gradient.values), region)
 
 
 def _plain_class(optimizer: Any) -> type:

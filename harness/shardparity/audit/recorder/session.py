@@ -45,8 +45,8 @@ class Session:
         self.record, self.store = Record(), Store(exchange.tensors)
         self.weights = Weights(self._met)
         self.at_the_end: list[Callable[[], None]] = []
-        self.steps = 0
-        self._elements, self._pid, self._is_over = 0, 0, False
+        self.steps, self.has_optimizer = 0, False
+        self._pid, self._is_over = 0, False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -113,12 +113,12 @@ class Session:
         atexit.register(self._end)
         self._tell()
 
-    def _met(self, root: torch.nn.Module, tensors: dict[str, Local]) -> None:
-        """A model is named for the first time."""
-        self.record.model = self.record.model or self.weights.class_name(root)
-        self._elements += self.weights.count_elements(root)
+    def _met(self, tensors: dict[str, Local]) -> None:
+        """A model's tensors as training begins."""
+        self.record.model = " and ".join(map(self.weights.class_name, self.weights.roots))
+        elements = sum(map(self.weights.count_elements, self.weights.roots))
         disk = shutil.disk_usage(self.exchange.root).free
-        if reason := refusal(self._elements, 0, self.request, disk):
+        if reason := refusal(elements, 0, self.request, disk):
             self.forgo_replay(reason)
         self.record.start |= {name: self.store.put(local, keep=False) for name, local in tensors.items()}
 

@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from . import splits
 
 
 class Weights:
-    def __init__(self, met: Callable[[nn.Module, dict[str, Local]], None]) -> None:
+    def __init__(self, met: Callable[[dict[str, Local]], None]) -> None:
         self.by_name: dict[str, torch.Tensor] = {}
         self.loose: set[str] = set()
         self.roots: list[nn.Module] = []
@@ -21,7 +22,7 @@ class Weights:
         self._met = met
         self._names: dict[int, str] = {}
         self._modules: dict[int, str] = {}
-        self._sharded: list[object] = []
+        self._sharded: list[Any] = []
 
     def module_name(self, module: nn.Module) -> str:
         module = splits.unwrapped(module)
@@ -29,19 +30,26 @@ class Weights:
             self._meet(lambda each: each is module)
         return self._modules.get(id(module), "") or self.class_name(module)
 
+    def is_named(self, module: nn.Module) -> bool:
+        return id(module) in self._modules
+
+    def start_again(self) -> None:
+        for root in self.roots:
+            self._met(_start_of(dict(self._tensors(root))))
+
     def known(self, weight: torch.Tensor) -> str | None:
         if id(weight) not in self._names and isinstance(weight, nn.Parameter):
             # FSDP2 swaps in a whole weight while a module runs, and sometimes after.
             for own in self._sharded:
                 if (whole := getattr(own, "_unsharded_param", None)) is not None:
-                    self._names[id(whole)] = self._names[id(own.sharded_param)]  # type: ignore[attr-defined]
+                    self._names[id(whole)] = self._names[id(own.sharded_param)]
         return self._names.get(id(weight))
 
     def name(self, weight: torch.Tensor) -> str:
         if self.known(weight) is None and not self.loose:
             self._meet(lambda module: any(each is weight for each in dict.values(module._parameters)))
         if (name := self.known(weight)) is None:
-            self.loose.add(name := f"loose weight {len(self.loose)} of shape {list(weight.shape)}")
+            self.loose.add(name := f"the optimizer's own tensor {len(self.loose) + 1} of shape {list(weight.shape)}")
             self._names[id(weight)], self.by_name[name] = name, weight
         return name
 
@@ -70,22 +78,28 @@ class Weights:
             alike = sum(self.class_name(each) == self.class_name(root) for each in self.roots)
             self._modules[id(root)] = f"{self.class_name(root)}{alike + 1 if alike else ''}" if self.roots else ""
             self.roots.append(root)
-        sharded = [own for module in root.modules() for own in splits.fsdp_weights(module)]
-        shards = {id(getattr(own, "_unsharded_param", None)): own.sharded_param for own in sharded}
-        self._sharded += sharded
-        new = {}
+        self._sharded += [own for module in root.modules() for own in splits.fsdp_weights(module)]
         for path, module in _walk(root, self._modules[id(root)]):
             self._modules.setdefault(id(module), path)
+        new = {}
+        for name, tensor in self._tensors(root):
+            if id(tensor) not in self._names:
+                new[name] = tensor
+                if isinstance(tensor, nn.Parameter):
+                    self._names[id(tensor)], self.by_name[name] = name, tensor
+        self._met(_start_of(new))
+
+    def _tensors(self, root: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        """Its weights and buffers."""
+        shards = {id(getattr(own, "_unsharded_param", None)): own.sharded_param for own in self._sharded}
+        for path, module in _walk(root, self._modules[id(root)]):
             for name, tensor in (*dict.items(module._parameters), *module._buffers.items()):
-                tensor, full_name = shards.get(id(tensor), tensor), f"{path}.{name}".lstrip(".")
-                if tensor is None or id(tensor) in self._names:
-                    continue
-                new[full_name] = tensor
-                if name not in module._buffers:
-                    self._names[id(tensor)], self.by_name[full_name] = full_name, tensor
-        self._met(
-            root, {name: splits.local(tensor) for name, tensor in new.items() if not nn.parameter.is_lazy(tensor)}
-        )
+                if tensor is not None:
+                    yield f"{path}.{name}".lstrip("."), shards.get(id(tensor), tensor)
+
+
+def _start_of(tensors: dict[str, torch.Tensor]) -> dict[str, Local]:
+    return {name: splits.local(tensor) for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
 
 
 def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

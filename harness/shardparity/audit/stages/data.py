@@ -1,10 +1,12 @@
 """Replicas get different samples, ranks that work together get the same, and an epoch covers the data once."""
 
 from collections import defaultdict
-from itertools import combinations
+from collections.abc import Callable
+from itertools import combinations, pairwise
 
 from ..job import Job
-from ..records import Loader
+from ..pieces import UnjudgeableError
+from ..records import Batch, Loader
 from ..verdicts import NOTHING, PASS, Judged, mismatch
 
 _SHARD_THE_DATA = "give each replica its own share, as with a DistributedSampler"
@@ -13,17 +15,14 @@ _SHARD_THE_DATA = "give each replica its own share, as with a DistributedSampler
 def judge(job: Job) -> Judged:
     job.require_known_layout()
     leaders = [ranks[0] for ranks in job.replicas]
-    by_dataset: dict[tuple[int | None, str], dict[int, Loader]] = defaultdict(dict)
-    for rank in leaders:
-        for loader in job.records[rank].loaders:
-            by_dataset[loader.length, loader.fingerprint][rank] = loader
-    loaders = [loader for own in by_dataset.values() for loader in own.values()]
-
+    loaders = [loader for rank in leaders for loader in job.records[rank].loaders]
     faults = [_together(job), *(_apart(job, one, other) for one, other in combinations(leaders, 2))]
+    faults += [_overlap(own, len(leaders)) for own in _grouped(job, leaders, lambda loader: loader.source)]
     # Where a rank was stopped before it could read its sampler out, the others' shards say nothing of the whole.
-    is_complete = all(job.records[rank].loaders for rank in leaders)
-    faults += [_dealt(own, len(leaders), is_complete) for own in by_dataset.values()]
-    faults += [_reshuffled(rank, loader) for own in by_dataset.values() for rank, loader in own.items()]
+    if all(job.records[rank].loaders for rank in leaders):
+        faults += [_coverage(own, len(leaders)) for own in _grouped(job, leaders, lambda loader: loader.fingerprint)]
+    faults += [_reshuffled(rank, loader) for rank in leaders for loader in job.records[rank].loaders]
+    faults += [_repeated_by_workers(job, rank) for rank in leaders]
     if fault := next(filter(None, faults), None):
         return fault
     samples = sum(len(call.samples) for call in job.calls())
@@ -31,11 +30,11 @@ def judge(job: Job) -> Judged:
         return Judged(NOTHING, "there is one process, and so nothing is dealt")
     if not (samples or loaders):
         return Judged(NOTHING, "neither a DataLoader nor the model's inputs could be seen")
-    notes = (
-        []
-        if loaders or len(leaders) == 1
-        else ["no DataLoader with indices was seen, so only these steps' samples were compared"]
-    )
+    if any(_share_a_column(job, one, other) for one, other in combinations(leaders, 2)):
+        raise UnjudgeableError("the ranks' streams give the same labels or inputs in every step, so they may be one")
+    notes = []
+    if not loaders and len(leaders) > 1:
+        notes.append("no DataLoader with indices was seen, so only these steps' samples were compared")
     if any(each.shuffles and len(each.epochs) == 1 and not each.was_told_the_epoch for each in loaders):
         notes.append("the sampler has not been told the epoch; if it never is, every epoch has the same order")
     return Judged(PASS, values=samples, notes=notes)
@@ -77,36 +76,61 @@ def _apart(job: Job, one: int, other: int) -> Judged | None:
     )
 
 
-def _dealt(loaders: dict[int, Loader], replicas: int, is_complete: bool) -> Judged | None:
-    """Of one dataset. A sampler that repeats indices by itself promises no partition."""
-    epochs = {rank: loader.epochs[0] for rank, loader in loaders.items()}
-    first = next(iter(loaders.values()))
-    # Samplers fill up or drop the last batch.
-    slack = replicas * first.batch
-    if any(loader.replaces for loader in loaders.values()) or any(
-        len(own) - len(set(own)) >= slack for own in epochs.values()
+def _grouped(job: Job, ranks: list[int], key: Callable[[Loader], str]) -> list[dict[int, Loader]]:
+    """By dataset. A sampler that repeats indices by itself promises no partition, and is left out."""
+    groups: dict[str, dict[int, Loader]] = defaultdict(dict)
+    for rank in ranks:
+        for loader in job.records[rank].loaders:
+            if not loader.replaces and len(loader.drawn) - len(set(loader.drawn)) < len(ranks) * loader.batch:
+                groups[key(loader)][rank] = loader
+    return list(groups.values())
+
+
+def _overlap(loaders: dict[int, Loader], replicas: int) -> Judged | None:
+    drawn = {rank: set(loader.drawn) for rank, loader in loaders.items()}
+    # Samplers fill up the last batch.
+    if sum(map(len, drawn.values())) - len(set().union(*drawn.values())) < replicas * min(
+        each.batch for each in loaders.values()
     ):
         return None
-    dealt, covered = sum(map(len, epochs.values())), len(set().union(*epochs.values()))
-    if dealt - covered >= slack:
-        one, other = max(combinations(epochs, 2), key=lambda pair: len({*epochs[pair[0]]} & {*epochs[pair[1]]}))
-        shared = len({*epochs[one]} & {*epochs[other]})
-        cure = _SHARD_THE_DATA if shared == first.length else "give every rank's sampler the same seed"
-        return mismatch(
-            "shards",
-            other,
-            f"in one epoch, ranks {one} and {other} both get {shared} of the {first.length} samples; {cure}",
-        )
+    one, other = max(combinations(drawn, 2), key=lambda pair: len(drawn[pair[0]] & drawn[pair[1]]))
+    shared = len(drawn[one] & drawn[other])
+    cure = _SHARD_THE_DATA if shared == len(drawn[one]) else "shuffle and split with the same seed on every rank"
+    words = f"in one epoch, rank {other} gets {shared} of rank {one}'s {len(drawn[one])} samples too; {cure}"
+    return mismatch("shards", other, words)
+
+
+def _coverage(loaders: dict[int, Loader], replicas: int) -> Judged | None:
+    rank, first = next(iter(loaders.items()))
+    covered, slack = len(set().union(*(loader.epochs[0] for loader in loaders.values()))), replicas * first.batch
     is_sharded = any("Distributed" in name or "Shard" in name for name in first.samplers)
-    is_known = is_complete and all(loader.is_whole or len(loader.epochs) > 1 for loader in loaders.values())
-    length = first.length or 0
-    if is_known and is_sharded and length - covered >= slack and abs(covered - length / replicas) < slack:
-        message = (
-            f"an epoch covers {covered} of the {length} samples: the data is sharded twice; "
-            "take out your own sampler or slice, since the library shards the loader"
-        )
-        return mismatch("coverage", next(iter(loaders)), message)
+    is_known = all(loader.is_whole or len(loader.epochs) > 1 for loader in loaders.values())
+    if not (is_known and is_sharded and first.length - covered >= slack > abs(covered - first.length / replicas)):
+        return None
+    cause = "the data is sharded twice; take out one of the samplers, such as your own where a library adds one"
+    if len(loaders) < replicas:
+        cause = "each rank has a dataset of its own, and takes a share of it; give all the same one, or no sampler"
+    return mismatch("coverage", rank, f"an epoch covers {covered} of the {first.length} samples: {cause}")
+
+
+def _batches(job: Job, rank: int) -> list[Batch]:
+    return list(dict.fromkeys(call.batch for call in job.records[rank].calls if call.batch and call.batch.digests))
+
+
+def _repeated_by_workers(job: Job, rank: int) -> Judged | None:
+    for one, two in pairwise(_batches(job, rank)):
+        if one.workers > 1 and one.digests == two.digests:
+            cure = "shard the IterableDataset by get_worker_info() too"
+            return mismatch(
+                "samples", rank, f"each of rank {rank}'s {one.workers} workers gives the same batch; {cure}"
+            )
     return None
+
+
+def _share_a_column(job: Job, one: int, other: int) -> bool:
+    """A tensor of the batches that changes from step to step, and never from rank to rank."""
+    left, right = (list(zip(*(batch.digests for batch in _batches(job, rank)), strict=False)) for rank in (one, other))
+    return any(ours == theirs and len(set(ours)) > 1 for ours, theirs in zip(left, right, strict=False))
 
 
 def _reshuffled(rank: int, loader: Loader) -> Judged | None:

@@ -48,6 +48,8 @@ def judge(replay: Replay, replay_with: Callable[[Shares], Replay]) -> Reduction:
         raise UnjudgeableError(reason)
     if _may_clip_each_weight(step):
         raise UnjudgeableError("the script shrinks each weight's gradient by a factor of its own")
+    if raw.is_clamped(replay) and not _disagreements(step):
+        raise UnjudgeableError("the script clamps the gradient's elements by hand")
     # A script may weigh each replica's gradient by its labels, in place of its loss.
     fitted = raw.fitted_shares(replay)
     if fitted and min(fitted.values()) > 0:
@@ -98,9 +100,8 @@ class _Raw:
         self._scaling = None if scaling and scaling.is_by_weight else scaling
         self.by_hand = (self._scaling and self._scaling.common) or 1.0
         self.slack = max(1e-4, 2 * torch.finfo(step.precision).eps)
-        direct = {name for each in step.passes for name in step.backward(each).direct}
         names = dict.fromkeys(name for update in step.updates for name in update.before)
-        self.names = [name for name in names if name not in job.loose - direct]
+        self.names = [name for name in names if name not in job.loose]
         self._factors = {
             id(piece): self._scaling.factors[rank].get(name, 1.0) if self._scaling else 1.0
             for rank, own in enumerate(held)
@@ -163,6 +164,15 @@ class _Raw:
         differences = [Difference(*at, f"is {figure(ratio)} times its noise off", ratio) for ratio, at in wrong]
         outcome = MISMATCH if wrong else PASS
         return Judged(outcome, "", max(ratios().values()), replay.limit, len(standards), differences, blind)
+
+    def is_clamped(self, replay: Replay) -> bool:
+        """Whether many elements have the very largest size."""
+        own = [
+            self.values(name, 0, each.exact) for name, each in replay.gradients.items() if (name, 0) in self.versions
+        ]
+        peak = max((Distance.between(values).peak for values in own), default=0)
+        is_rounded = 0 < peak < math.inf and math.isclose(peak, float(f"{peak:.2g}"), rel_tol=1e-6)
+        return is_rounded and sum(int((values.abs() == peak).sum()) for values in own) > 1
 
     def fitted_shares(self, replay: Replay) -> dict[Pass, float] | None:
         """The mix of the passes' own gradients that comes nearest to rank 0's, if it comes near."""

@@ -8,16 +8,19 @@ from ..replay import Replay
 from ..verdicts import NOTHING, PASS, Judged, figure, mismatch
 from ..weighing import Addend, Scale, addends_of, dealing_factor, scale_of
 
-_DIVIDE = "divide each sum by the count over all replicas and micro-batches"
+_DIVIDE = "divide each sum by the labels (or class weights) of all replicas and micro-batches"
 
 
 def judge(step: Step, shares: Mapping[Pass, float], slack: float, replay: Replay | None) -> Judged:
     step.job.require_known_layout()
     if len(step.passes) <= 1 and sum(len(step.calls(each)) for each in step.passes) <= 1:
         return Judged(NOTHING, "each step is one batch on one replica, so nothing is dealt")
+    if changed := [call for each in step.passes for call in step.calls(each).values() if call.has_changed_weights]:
+        raise UnjudgeableError(changed[0].gap)
+    addends = addends_of(step, shares, replay.terms if replay else {}, slack)
+    if fault := _lost_in_a_gather(step, addends):
+        return fault
     _require_independent_samples(step)
-    replayed = replay.terms if replay else {}
-    addends = addends_of(step, shares, replayed, slack)
     scale = scale_of(step, addends)
     unequal = next(filter(None, (_unequal(step, addend) for addend in addends)), None)
 
@@ -27,7 +30,7 @@ def judge(step: Step, shares: Mapping[Pass, float], slack: float, replay: Replay
         )
     elif unequal:
         judged = unequal
-    elif fault := _short_step(step, scale) or (replay and len(addends) > 1 and _uncounted(step, shares, replay)):
+    elif fault := _short_step(step, scale) or (_uncounted(step, shares, replay) if replay and addends[1:] else None):
         judged = fault
     else:
         _require_all_judged(addends, scale)
@@ -36,6 +39,26 @@ def judge(step: Step, shares: Mapping[Pass, float], slack: float, replay: Replay
             judged.notes.append("every batch had as many labels, so a mean of means would not have shown")
     judged.label_weights = _picture(step, addends[0], scale)
     return judged
+
+
+def _lost_in_a_gather(step: Step, addends: list[Addend]) -> Judged | None:
+    """Every replica computes the loss of all rows, and only its own rows carry a gradient. These must then add up."""
+    replicas = len(step.job.replicas)
+    if replicas == 1 or not addends or not all(step.backward(each).drops_gathered for each in step.passes):
+        return None
+    for addend in addends:
+        for each, term in addend.terms.items():
+            calls = step.calls(each).values()
+            rows = max((sum(own.rows for own in calls if own.module == call.module) for call in calls), default=0)
+            if term.mean_over != replicas * rows:
+                return None
+    if abs(sum(addend.total for addend in addends) - 1) > addends[0].tolerance:
+        raise UnjudgeableError("the loss is over rows that are gathered from all ranks")
+    message = (
+        f"the gradient is {figure(1 / replicas)} times one device's: the loss is over rows that are gathered from all "
+        f"ranks, and no gradient goes back to them; multiply the loss by {replicas}, or gather with gradients"
+    )
+    return mismatch("scale", 0, message)
 
 
 def _require_independent_samples(step: Step) -> None:
@@ -87,14 +110,14 @@ def _too_large_or_small(step: Step, scale: Scale) -> str:
             f"{'not divided' if scale.passes > 0 else 'divided once too often'} by the {passes} accumulation steps"
         )
     if scale.ranks:
-        causes.append(f"{'multiplied' if scale.ranks > 0 else 'divided'} by the {replicas} replicas once too often")
+        causes.append(f"{'multiplied' if scale.ranks > 0 else 'divided'} by the {replicas} replicas")
     is_either = replicas == passes and len(causes) == 1
     if is_either:
-        verb = "multiplied" if scale.figure > 1 else "divided"
-        causes = [f"{verb} by the number of replicas or of accumulation steps once too often"]
+        verbs = ("not divided", "multiplied") if scale.figure > 1 else ("divided twice", "divided")
+        causes = [f"{verbs[0]} by the {passes} accumulation steps, or {verbs[1]} by the {replicas} replicas"]
     return (
         f"the step's loss is {figure(scale.figure)} times one device's: it is {', and '.join(causes)}; "
-        "scale it so that the micro-batches add up, and the replicas average, to the loss of the whole batch"
+        "micro-batches add up and replicas are averaged, so scale it to give the loss of the whole batch"
     )
 
 

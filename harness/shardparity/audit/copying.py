@@ -7,6 +7,7 @@ import pickle
 import sys
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -103,7 +104,7 @@ def _state(module: nn.Module) -> dict[str, Any]:
     for name, hooks in state.items():
         if "_hooks" in name and isinstance(hooks, dict):
             is_needed = name.startswith(("_forward", "_backward"))
-            state[name] = {key: hook for key, hook in hooks.items() if is_needed and not splits.is_foreign(hook)}
+            state[name] = OrderedDict(item for item in hooks.items() if is_needed and not splits.is_foreign(item[1]))
     return state
 
 
@@ -117,6 +118,10 @@ def _blank(kind: type) -> Any:
 
 def _fill_module(module: nn.Module, state: dict[str, Any]) -> None:
     vars(module).update(state)
+    # The constructor of a transformers model lists there which outputs it can give, such as a router's logits.
+    registry = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
+    if registry is not None and hasattr(type(module), "_can_record_outputs"):
+        registry.setdefault(str(type(module)), module._can_record_outputs)
 
 
 def _blank_function(code: types.CodeType, home: str) -> Any:

@@ -54,7 +54,8 @@ def home(value: Any) -> str:
     if type(value).__name__ == "method":
         return home(value.__func__ if isinstance(value.__self__, nn.Module) else value.__self__)
     if type(value).__name__ == "function":
-        return str(value.__globals__.get("__name__"))
+        within = vars(value).get("_torchdynamo_orig_callable")
+        return str(value.__globals__.get("__name__")) if within is None else home(within)
     return str(type(value).__module__)
 
 

@@ -138,7 +138,7 @@ def test_one_process_shows_a_fault_of_accumulation(audit):
         slow("accelerate equal-counts autocast"),
         slow("trl recompute"),
         slow("lightning equal-counts"),
-        slow("lightning equal-counts spawn autocast"),
+        slow("lightning equal-counts autocast"),
         slow("deepspeed 0 equal-counts"),
         slow("deepspeed 1 equal-counts"),
         slow("deepspeed 2 equal-counts"),

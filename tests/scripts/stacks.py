@@ -108,7 +108,7 @@ def lightning():
     lightning.Trainer(
         accelerator="cpu",
         devices=2,
-        strategy="ddp_spawn" if has("spawn") else "ddp",
+        strategy="ddp",
         precision="bf16-mixed" if has("autocast") else "32",
         accumulate_grad_batches=2,
         gradient_clip_val=0.5,

@@ -52,7 +52,9 @@ def test_pytest_under_xdist_is_the_same_run_and_writes_junit(suites, shardparity
         return sorted((each["id"], each["outcome"], each["ratio"] or 0) for each in results)
 
     own = json.loads((folder / "p.json").read_text())["results"]
-    assert essence(own) == essence(shardparity("run", "--models", "convnext", varied=True).results)
+    assert essence(own) == essence(
+        shardparity("run", "--models", "convnext", "--checks", "forward,roundtrip", varied=True).results
+    )
     listed = {each.get("value") for each in ElementTree.parse(folder / "junit.xml").findall(".//property[@name='id']")}
     assert listed == {each["id"] for each in own}
 

@@ -7,6 +7,11 @@ from shardparity.selftest.faults import full_name, planted_faults
 from shardparity.system.importing import load_attribute
 
 
+def with_usual_calls(fault):
+    """A fault that is missed goes through every check, which takes minutes with the varied calls."""
+    return fault.model_copy(update={"settings": fault.settings | {"skip_calls": "varied"}})
+
+
 def test_every_fault_and_host_exists():
     faults = planted_faults()
     assert (len(faults), sum(bool(fault.report) for fault in faults)) == (41, 29)
@@ -20,7 +25,8 @@ def test_faults_are_caught_and_named(shardparity):
     assert "forward test caught 1" in finished.out
 
 
-def test_a_fault_below_the_noise_is_reported_and_excused(shardparity):
+def test_a_fault_below_the_noise_is_reported_and_excused(shardparity, monkeypatch):
+    monkeypatch.setattr(report, "planted_faults", lambda names: list(map(with_usual_calls, planted_faults(names))))
     finished = shardparity("selftest", "tanh-gelu", "--dtype", "bf16")
     assert (finished.status, "caught 0 of 1" in finished.out) == (0, True)
 
@@ -36,7 +42,7 @@ def test_a_fault_below_the_noise_is_reported_and_excused(shardparity):
 def test_a_miss_and_a_false_alarm_fail_it(shardparity, monkeypatch, planted, right, said):
     (fault,) = planted_faults(["tanh-gelu"])
     fault = fault.model_copy(update={"planted": planted, "host": fault.host.model_copy(update={"right": right})})
-    monkeypatch.setattr(report, "planted_faults", lambda _: [fault])
+    monkeypatch.setattr(report, "planted_faults", lambda _: [with_usual_calls(fault)])
     finished = shardparity("selftest")
     assert (finished.status, said in finished.out) == (1, True)
 

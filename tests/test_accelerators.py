@@ -87,6 +87,7 @@ def test_labels_that_index_the_batch_are_made_on_the_device(results):
     assert not failures(results("check", "Wav2Vec2ForPreTraining", "--fsdp", 2, "--checks", "training", *QUICKLY))
 
 
+@pytest.mark.slow
 def test_every_call_is_made_on_the_device_and_weights_stay_tied(results):
     assert not failures(results("check", "GPT2LMHeadModel", "--tp", 2, "--checks", "gradients,generate"))
 
@@ -141,6 +142,7 @@ def test_the_transformers_adapter_uses_the_chosen_device(results, device):
     assert not failures(results("check", "LlamaForCausalLM", *words, *QUICKLY))
 
 
+@pytest.mark.slow
 def test_a_script_repeats_a_failure_on_one_device(results, python):
     words = ("--tp", 2, "--parallelizer", "splits:bias_twice", "--checks", "forward", "--repro", "scripts")
     (result,) = results("check", "BertForMaskedLM", *words, *QUICKLY)

@@ -47,6 +47,7 @@ def test_recording_changes_no_loss_and_what_ran_is_told(audit, folder):
     }
 
 
+@pytest.mark.slow
 def test_results_serve_expectations_diff_and_report(audit, shardparity, folder):
     command = loop("plain mean-of-means", ranks=1)
     failed = audit(command, "--steps", 1)

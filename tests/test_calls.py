@@ -131,6 +131,7 @@ def test_a_call_that_a_split_cannot_take_is_left_out_by_the_setting_that_its_mes
 
 
 @pytest.mark.parametrize("name", ["HubertForCTC", "MobileBertForSequenceClassification"])
+@pytest.mark.slow
 def test_a_close_call_is_judged_on_more_runs(shardparity, name):
     """The rounding of one loss or logit scales every gradient, and a few runs may all happen to have little."""
     assert shardparity("check", name, "--tp", 2, "--checks", "gradients", varied=True).result["ratio"] < 7

@@ -34,6 +34,7 @@ def machines(program):
             subprocess.run([ip, "netns", "delete", name], check=False)
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_machines_survives_a_hang_and_reports_once(machines, folder, project_root):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={ADDRESSES[0]}"]
     words = [

@@ -22,6 +22,7 @@ def texts(browser, selector):
     return [each.text for each in browser.find_elements("css selector", selector)]
 
 
+@pytest.mark.slow
 def test_three_nights_show_a_fault_as_new_and_then_as_fixed(shardparity, folder, browser, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_not_for_the_run_file")
     words = [

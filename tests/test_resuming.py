@@ -135,6 +135,7 @@ def test_what_a_split_looked_for_counts_as_what_it_read(shardparity, folder, mon
     assert set(Sources().changed_since(Run.read(folder / "first.json").sources)) == changed
 
 
+@pytest.mark.slow
 def test_a_fixture_counts_as_code_under_pytest(folder, project_root):
     def run():
         flags = ["models=BertModel", "skip-calls=varied", "resume", "out=first.json"]

@@ -8,7 +8,7 @@ from shardparity.system.importing import load_attribute
 
 
 def with_usual_calls(fault):
-    """A fault that is missed goes through every check, which takes minutes with the varied calls."""
+    """A fault goes through every check until one catches it, which takes minutes with the varied calls."""
     return fault.model_copy(update={"settings": fault.settings | {"skip_calls": "varied"}})
 
 
@@ -18,7 +18,8 @@ def test_every_fault_and_host_exists():
     assert all(callable(load_attribute(full_name(name))) for each in faults for name in (each.planted, each.host.right))
 
 
-def test_faults_are_caught_and_named(shardparity):
+def test_faults_are_caught_and_named(shardparity, monkeypatch):
+    monkeypatch.setattr(report, "planted_faults", lambda names: list(map(with_usual_calls, planted_faults(names))))
     finished = shardparity("selftest", "layer-skipped", "routing-gradients-stay-local", "hooks-stay-behind")
     assert finished.status == 0
     assert "caught 3 of 3, and named the right module or parameter for 3 of the 3" in finished.out

@@ -87,14 +87,11 @@ class Script:
         return "\n".join(line for pid, own in shown.items() for line in (f"process {pid} is at:", *own))
 
     def cause(self) -> str:
-        """The first exception, since a launcher adds its own after it."""
-        output = self._log.read_text(errors="replace")
-        found = _EXCEPTION.search(output, output.find(_TRACEBACK)) if _TRACEBACK in output else None
+        _, found = self._read_log()
         return found[1].strip()[:300] if found else ""
 
     def output(self) -> str:
-        output = self._log.read_text(errors="replace")
-        found = _EXCEPTION.search(output, output.find(_TRACEBACK)) if _TRACEBACK in output else None
+        output, found = self._read_log()
         return output[: found.end() if found else None][-_SHOWN_CHARACTERS:].strip()
 
     def kill(self) -> None:
@@ -107,6 +104,11 @@ class Script:
             time.sleep(0.02)
         self._process.wait()
         release(self._process.pid)
+
+    def _read_log(self) -> tuple[str, re.Match[str] | None]:
+        """With its first exception, since a launcher adds its own after it."""
+        output = self._log.read_text(errors="replace")
+        return output, _EXCEPTION.search(output, output.find(_TRACEBACK)) if _TRACEBACK in output else None
 
     def _marked(self) -> list[psutil.Process]:
         """A process that left its parent between two looks still has the path that it was given."""

@@ -30,10 +30,12 @@ class Job:
     @cached_property
     def is_split_by_hand(self) -> bool:
         """Plain weights that differ between ranks may then be shards, and no replicas."""
+        if not any(record.communicates for record in self.records):
+            return False
         starts = [record.start for record in self.records]
         differs = any(self.disagreements(starts)) or any(each.keys() != starts[0].keys() for each in starts)
         shapes = {tuple(piece.region.shape for piece in each.values()) for each in starts}
-        return any(record.communicates for record in self.records) and (differs or len(shapes) > 1)
+        return differs or len(shapes) > 1
 
     def require_known_layout(self) -> None:
         if self.is_split_by_hand:

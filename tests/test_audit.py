@@ -26,6 +26,16 @@ def audit(shardparity, monkeypatch):
     return run
 
 
+def assert_passes(finished, but=""):
+    skipped = dict.fromkeys(but.split(), "unsupported")
+    assert (finished.status, not_passed(finished.results)) == (0, skipped), finished.out
+
+
+def assert_fails(finished, stage, said):
+    found, message = first_fault(finished.results)
+    assert (finished.status, found, said in message) == (1, stage, True), finished.out
+
+
 @pytest.mark.parametrize(
     "words",
     [
@@ -39,6 +49,7 @@ def audit(shardparity, monkeypatch):
         slow("ddp compile inner-loss dropout"),
         slow("ddp inductor inner-loss"),
         slow("ddp muon"),
+        slow("ddp penalty"),
         slow("ddp zero-redundancy clip-values"),
         slow("ddp short"),
         slow("manual sum penalty"),
@@ -50,8 +61,20 @@ def audit(shardparity, monkeypatch):
     ],
 )
 def test_a_right_loop_passes_every_stage(audit, words):
-    finished = audit(loop(words))
-    assert (finished.status, not_passed(finished.results)) == (0, {}), finished.out
+    assert_passes(audit(loop(words)))
+
+
+@pytest.mark.parametrize(
+    ("words", "stage", "said"),
+    [
+        slow("ddp no-set-epoch", "data", "has not been told the epoch"),
+        slow("ddp penalty undivided-penalty", "objective", "is 2.0 times its coefficient of 0.001"),
+        slow("ddp halved", "objective", "multiplied by 0.5"),
+    ],
+)
+def test_what_may_be_a_fault_is_no_pass(audit, words, stage, said):
+    assert_passes(finished := audit(loop(words)), but=stage)
+    assert said in " ".join(finished.out.split())
 
 
 @pytest.mark.parametrize(
@@ -81,15 +104,15 @@ def test_a_right_loop_passes_every_stage(audit, words):
         slow("manual clip-before-reduce", "clipping", "clip after the all-reduce"),
         slow("ddp clip-each-batch", "clipping", "between micro-batches"),
         slow("ddp scaler clip-scaled", "clipping", "unscale_"),
+        slow("ddp element-after-clip", "clipping", "changed after it is clipped"),
+        slow("ddp element-in-step", "update", "head.weight"),
         slow("ddp rates-differ", "update", "lr=0.02, and rank 0 with 0.01"),
         slow("ddp new-optimizer", "update", "made anew"),
         slow("fsdp stale-optimizer", "update", "create it after the model is sharded"),
     ],
 )
 def test_a_fault_in_a_loop_fails_first_at_its_stage(audit, words, stage, said):
-    finished = audit(loop(words))
-    found, message = first_fault(finished.results)
-    assert (finished.status, found, said in message) == (1, stage, True), finished.out
+    assert_fails(audit(loop(words)), stage, said)
 
 
 @pytest.mark.parametrize(
@@ -99,12 +122,18 @@ def test_a_fault_in_a_loop_fails_first_at_its_stage(audit, words, stage, said):
         slow("clamp", "gradients"),
         slow("sam", "forward objective gradients"),
         slow("half-a-term", "objective"),
+        slow("further-term", ""),
+        slow("shared-labels", "data"),
     ],
 )
 def test_what_may_be_meant_is_no_fault(audit, words, skipped):
-    finished = audit(classifier(words))
-    outcomes = dict.fromkeys([*skipped.split(), "clipping"], "unsupported")
-    assert (finished.status, not_passed(finished.results)) == (0, outcomes), finished.out
+    assert_passes(audit(classifier(words)), but=f"{skipped} clipping")
+
+
+@pytest.mark.slow
+def test_batch_norm_on_each_rank_is_reported(audit):
+    assert_passes(finished := audit(classifier("batch-norm")), but="clipping")
+    assert "batch norm" in finished.out
 
 
 @pytest.mark.parametrize(
@@ -118,9 +147,7 @@ def test_what_may_be_meant_is_no_fault(audit, words, skipped):
     ],
 )
 def test_a_fault_beside_the_model_fails_first_at_its_stage(audit, words, stage, said):
-    finished = audit(classifier(words))
-    found, message = first_fault(finished.results)
-    assert (finished.status, found, said in message) == (1, stage, True), finished.out
+    assert_fails(audit(classifier(words)), stage, said)
 
 
 def test_one_process_shows_a_fault_of_accumulation(audit):
@@ -147,8 +174,7 @@ def test_one_process_shows_a_fault_of_accumulation(audit):
     ],
 )
 def test_a_library_that_is_used_rightly_passes_every_stage(audit, words):
-    finished = audit(stack(words))
-    assert (finished.status, not_passed(finished.results)) == (0, {}), finished.out
+    assert_passes(audit(stack(words)))
 
 
 @pytest.mark.parametrize(
@@ -168,6 +194,4 @@ def test_a_library_that_is_used_rightly_passes_every_stage(audit, words):
     ],
 )
 def test_a_fault_under_a_library_fails_first_at_its_stage(audit, words, ranks, stage, said):
-    finished = audit(stack(words, ranks))
-    found, message = first_fault(finished.results)
-    assert (finished.status, found, said in message) == (1, stage, True), finished.out
+    assert_fails(audit(stack(words, ranks)), stage, said)

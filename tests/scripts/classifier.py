@@ -29,6 +29,8 @@ def loader(rank):
     rows = TensorDataset(torch.randn(128, 12, generator=generator), torch.randint(5, (128,), generator=generator))
     if has("split-seeds"):
         return DataLoader(Subset(rows, torch.randperm(128)[rank::2].tolist()), 4)
+    if has("shared-labels"):
+        return DataLoader(Stream([(inputs + rank, label) for inputs, label in rows]), 4)
     if has("worker-copies"):
         own = Stream([rows[index] for index in range(rank, 128, 2)])
         return DataLoader(own, 4, num_workers=2, multiprocessing_context="fork")
@@ -45,6 +47,8 @@ def loss_of(net, inputs, labels, rank):
         dist.all_gather(parts, logits.detach())
         parts[rank] = logits
         return F.cross_entropy(torch.cat(parts) @ torch.cat(parts).T, torch.arange(8).flip(0))
+    if has("further-term"):
+        return F.cross_entropy(logits, labels) + 0.5 * logits.square().mean()
     if has("half-a-term"):
         return 2 * (F.mse_loss(logits, inputs[:, :5], reduction="sum") / len(inputs) + 0.5 * logits.exp().mean())
     return F.cross_entropy(logits, labels)
@@ -53,12 +57,14 @@ def loss_of(net, inputs, labels, rank):
 def train(rank, port):
     torch.manual_seed(rank)
     model, teacher = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 5)), nn.Linear(12, 12)
+    if has("batch-norm"):
+        model.insert(1, nn.BatchNorm1d(16, track_running_stats=False))
     # Trial calls, before the ranks are known and before the weights are broadcast.
-    model(torch.zeros(1, 12))
+    model(torch.zeros(2, 12))
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     own = nn.Parameter(torch.ones(()))
     optimizer = torch.optim.SGD([*model.parameters(), *[own] * has("own-weight")], 0.1)
-    model(torch.zeros(1, 12))
+    model(torch.zeros(2, 12))
     net = nn.parallel.DistributedDataParallel(model)
     for inputs, labels in loader(rank):
         with torch.no_grad():

@@ -16,6 +16,8 @@ STACK, *WORDS = sys.argv[1:]
 SEED = int(os.environ.get("SEED", 0))
 DEVICE = os.environ.get("DEVICE", "cpu")
 VOCABULARY, WIDTH, HEAD, LENGTH, ACCUMULATION = 67, 48, 12, 13, 2
+# An element of the head that the audit's evenly spread sample lacks.
+UNSAMPLED = 2
 
 
 def has(word):
@@ -104,6 +106,8 @@ def loss_of(net, ids, labels, total):
             mean = F.cross_entropy(logits, labels.flatten(), label_smoothing=0.1 if has("smoothing") else 0.0)
     if has("mean-of-means"):
         return mean / ACCUMULATION
+    if has("halved"):
+        return 0.5 * (mean * count / total * REPLICAS * ACCUMULATION)
     if has("late-division"):
         return mean * count
     factor = ACCUMULATION if has("undivided") else 1
@@ -164,6 +168,8 @@ def train():
     net = model if has("bypass") else torch.compile(wrapped, backend="aot_eager") if has("compile") else wrapped
     net = torch.compile(net) if has("inductor") else net
     own = stale if has("stale-optimizer") else optimizers(model)
+    if has("element-in-step"):
+        own[0].register_step_post_hook(lambda *_: model.head.weight.data.view(-1)[UNSAMPLED].add_(1e-3))
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.9) for each in own]
     scaler = torch.amp.GradScaler(DEVICE, 2.0**10, enabled=has("scaler"))
     torch.manual_seed(SEED + (RANK if STACK != "tp" or has("dropout-seeds") else 0))
@@ -179,7 +185,8 @@ def train():
                 with torch.autocast(DEVICE, torch.bfloat16) if has("autocast") else contextlib.nullcontext():
                     loss = loss_of(net, ids.to(DEVICE), labels.to(DEVICE), int(total))
                 if has("penalty"):
-                    loss = loss + 1e-3 * model.head.weight.pow(2).sum() / ACCUMULATION
+                    shares = 1 if has("undivided-penalty") else ACCUMULATION * (SIZE if has("sum") else 1)
+                    loss = loss + 1e-3 * model.head.weight.pow(2).sum() / shares
                 scaler.scale(loss).backward()
             if has("clip-each-batch"):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -193,6 +200,8 @@ def train():
             scaler.unscale_(optimizer)
         if not has("clip-before-reduce"):
             clip(model)
+        if has("element-after-clip"):
+            model.head.weight.grad.view(-1)[UNSAMPLED] *= 3
         for optimizer in optimizers(model) if has("new-optimizer") else own:
             scaler.step(optimizer)
         scaler.update()

@@ -110,7 +110,7 @@ class Pass:
     """In its step."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     job: Job
     updates: list[Update]

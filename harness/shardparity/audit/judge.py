@@ -50,12 +50,17 @@ def main(folders: list[str]) -> None:
 
     report("start", 0, partial(start.judge, job))
     report("data", 0, partial(data.judge, job))
+    _stages_without_replay(job, report)
+    for step in job.steps:
+        _replayed_stages(step, exchange.request(), report)
+
+
+def _stages_without_replay(job: Job, report: Report) -> None:
+    """The plain optimizer's state is freed when this returns, which leaves the memory to the replay."""
     updates = update.Updates(job)
     for step in job.steps:
         report("clipping", step.number, partial(clipping.judge, step))
         report("update", step.number, partial(updates.judge, step))
-    for step in job.steps:
-        _replayed_stages(step, exchange.request(), report)
 
 
 def _replayed_stages(step: Step, request: Request, report: Report) -> None:

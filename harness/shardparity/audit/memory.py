@@ -7,8 +7,8 @@ from .exchange import Request
 _GIB = 2**30
 # Weights and gradients in float64, then in the script's dtype, and the recorded ones beside them.
 _BYTES_A_WEIGHT = 32
-# Weights and gradients, for each step.
-_STORED_A_WEIGHT = 8
+# Weights, and gradients before and after clipping, for each step.
+_STORED_A_WEIGHT = 12
 
 
 def refusal(weights: int, activation_bytes: int, request: Request, disk: float = math.inf) -> str:

@@ -112,6 +112,11 @@ def measured(local: Local, order: float) -> Piece:
     return replace(sampled(local), norm=norm_of(local.values, order), rounded_norm=rounded)
 
 
+def has_changed(before: Piece, after: Piece) -> bool:
+    """Of two that were measured. The norm shows a change in an element that the sample lacks."""
+    return not are_same(before.sample, after.sample) or before.norm < after.norm or before.norm > after.norm
+
+
 class Store:
     """Files are named by their content, so what replicas share, or a step leaves as it was, is written once."""
 

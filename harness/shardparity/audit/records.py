@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .pieces import Piece
+from .pieces import Piece, has_changed
 from .terms import Term
 
 Pieces = dict[str, Piece]
@@ -112,7 +112,7 @@ class Clip:
 
     @property
     def has_cut(self) -> bool:
-        return any(not torch.equal(piece.sample, self.before[name].sample) for name, piece in self.after.items())
+        return any(has_changed(self.before[name], piece) for name, piece in self.after.items())
 
 
 @dataclass
@@ -168,6 +168,8 @@ class Loader:
     shuffles: bool
     replaces: bool
     was_told_the_epoch: bool
+    is_read_once: bool
+    """Whether the script's only loop is the one over this loader."""
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What a script does to its gradients by hand, between the last backward pass and the clipping or the step."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -34,6 +35,7 @@ class Scaling:
         return known[0] if len(known) == len(own) and max(known) - min(known) <= self.slack * max(known) else None
 
 
+@functools.lru_cache(maxsize=1)
 def scaling_of(step: Step) -> Scaling | None:
     """None if the gradients are as they were left, or have changed in some other way, as by an all-reduce."""
     factors, eps = [], 0.0

@@ -7,7 +7,7 @@ the first other operation is the weight of each of its elements.
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +44,29 @@ class Term:
     is_diagonal: bool = False
     """Its labels count up, as where each sample's class is its own place in the batch."""
     eps: float = 0.0
+    times: tuple[float, ...] = ()
+    over: tuple[float, ...] = ()
+    """With `times`, the numbers that it is multiplied and divided by on its way into the loss."""
+
+    @property
+    def factors(self) -> list[float]:
+        return [*self.times, *(1 / each for each in self.over)]
+
+
+class _Way(NamedTuple):
+    """What lies between the loss and a node."""
+
+    mean_over: int = 0
+    times: tuple[float, ...] = ()
+    over: tuple[float, ...] = ()
+
+    def through(self, node: Node) -> "_Way":
+        kind, number = kind_of(node), _number(node)
+        if kind == "Mean":
+            return self._replace(mean_over=int(getattr(node, "_saved_self_sym_numel", 0)) or self.mean_over)
+        if number in (None, 1):
+            return self
+        return self._replace(times=(*self.times, number)) if kind == "Mul" else self._replace(over=(*self.over, number))
 
 
 def kind_of(node: Node) -> str:
@@ -56,21 +79,22 @@ def watch_terms(
     """The terms, which the backward pass fills in, and the handles of the hooks that do so."""
     terms, handles, seen = [], [], set()
     roots = (loss for loss in losses if loss.numel() == 1 and loss.grad_fn)
-    stack: list[tuple[Node, int, Node, int, int]] = [(loss.grad_fn, loss.output_nr, None, 0, 0) for loss in roots]
+    stack: list[tuple[Node, int, Node, int, _Way]] = [(loss.grad_fn, loss.output_nr, None, 0, _Way()) for loss in roots]
     while stack:
-        node, output, parent, edge, mean_over = stack.pop()
+        node, output, parent, edge, way = stack.pop()
         shape = node._input_metadata[output].shape
         if _is_linear(node, shape):
             if (node, output) not in seen and not _is_times_zero(node):
                 seen.add((node, output))
-                mean_over = _mean_over(node) or mean_over
+                way = way.through(node)
                 inputs = list(enumerate(node.next_functions))
                 # A wrapper's node hands on each of the model's outputs as it is.
                 inputs = inputs[output : output + 1] if len(node._input_metadata) > 1 else inputs
-                stack += [(child, number, node, index, mean_over) for index, (child, number) in inputs if child]
+                stack += [(child, number, node, index, way) for index, (child, number) in inputs if child]
             continue
         terms.append(term := new_term(node))
-        fill = guard(_filler(term, node, math.prod(shape), mean_over))
+        term.times, term.over = way.times, way.over
+        fill = guard(_filler(term, node, math.prod(shape), way.mean_over))
         if parent is None:
             handles.append(node.register_prehook(lambda grads, fill=fill, at=output: fill(grads[at])))
         else:
@@ -89,14 +113,19 @@ def _is_linear(node: Node, shape: list[int]) -> bool:
 
 def _is_times_zero(node: Node) -> bool:
     """As where `0 * logits.sum()` keeps weights in the graph for DDP's sake."""
-    if kind_of(node) != "Mul" or not hasattr(node, "_raw_saved_other"):
-        return False
-    factor = _saved(node, "other" if node.next_functions[0][0] else "self")
-    return factor is not None and not factor.any()
+    return kind_of(node) == "Mul" and (factor := _operand(node)) is not None and not factor.any()
 
 
-def _mean_over(node: Node) -> int:
-    return int(getattr(node, "_saved_self_sym_numel", 0)) if kind_of(node) == "Mean" else 0
+def _operand(node: Node) -> torch.Tensor | None:
+    """The constant of a product or quotient."""
+    if kind_of(node) not in ("Mul", "Div") or not hasattr(node, "_raw_saved_other"):
+        return None
+    return _saved(node, "other" if node.next_functions[0][0] else "self")
+
+
+def _number(node: Node) -> float | None:
+    operand = _operand(node)
+    return abs(float(operand)) or None if operand is not None and operand.numel() == 1 else None
 
 
 def _filler(term: Term, node: Node, size: int, mean_over: int) -> Callable[[torch.Tensor | None], None]:

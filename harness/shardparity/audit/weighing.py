@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from .job import Pass, Step
@@ -47,6 +47,9 @@ class Addend:
         terms = list(self.terms.values())
         if not self.is_by_label:
             return [self.total]
+        if all(term.is_sum and not term.calls for term in terms):
+            # A penalty on the weights is the same in every pass, and one device adds it once.
+            return [self.total / terms[0].count]
         if all(term.mean_over is not None for term in terms):
             return [sum(term.total / term.count * (term.mean_over or 0) for term in terms)]
         count, rows = sum(term.count for term in terms), sum(term.rows for term in terms)
@@ -64,6 +67,8 @@ class Scale:
     ranks: int = 0
     passes: int = 0
     """With `ranks`, the powers of the replicas and of the accumulation that make the figure, if any do."""
+    fitting: list[Addend] = field(default_factory=list)
+    """The terms that have one device's size by themselves."""
 
     @property
     def is_dealt(self) -> bool:
@@ -105,10 +110,14 @@ def _mixed(addends: list[Addend]) -> list[Addend]:
 def _terms_of(step: Step, each: Pass, replayed: ReplayedTerms) -> list[Term]:
     """Compiled or recomputed code hides a call's terms, and the replay shows them."""
     terms = step.backward(each).terms
-    hidden = {call for term in terms if term.is_inside and term.is_opaque for call in term.calls}
-    hidden = {call for call in hidden if replayed.get((each, call))}
-    terms = [term for term in terms if not (term.is_inside and term.calls & hidden)]
-    terms += [term for call in sorted(hidden) for term in replayed[each, call]]
+    hidden = {call: term for term in terms if term.is_inside and term.is_opaque for call in term.calls}
+    hidden = {call: term for call, term in hidden.items() if replayed.get((each, call))}
+    terms = [term for term in terms if not (term.is_inside and term.calls & hidden.keys())]
+    terms += [
+        replace(term, times=outer.times + term.times, over=outer.over + term.over)
+        for call, outer in sorted(hidden.items())
+        for term in replayed[each, call]
+    ]
     return [term for term in terms if term.count and term.total > 0]
 
 
@@ -182,7 +191,7 @@ def scale_of(step: Step, addends: list[Addend]) -> Scale:
             figure for addend in addends if not any(addend is each for each in ones) for figure in addend.scales()
         ]
         doubts = [figure for figure in others if figure > 1 and dealing_factor(step, figure, slack).is_dealt]
-        return Scale(doubts[0]) if doubts else Scale(1.0, is_right=True)
+        return Scale(doubts[0]) if doubts else Scale(1.0, is_right=True, fitting=ones)
     is_half_a_square = addends[0].kind in _SQUARES and dealt and abs(dealt[0].figure - 0.5) <= slack
     return dealt[0] if dealt and not is_half_a_square else Scale(totals[0])
 

@@ -12,10 +12,8 @@ from shardparity.config.settings import Settings
 from shardparity.reporting.audits import print_audit
 from shardparity.reporting.text import say
 from shardparity.results.expectations import Expectations
-from shardparity.results.recording import Recording
+from shardparity.results.recording import recorded
 from shardparity.run.auditing import audit_run
-from shardparity.system import interrupts
-from shardparity.system.errors import UsageError
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -27,21 +25,13 @@ def audit(
     """Check that a training script's ranks take the step that one device would."""
     settings, terminal = Audit.parse(given(flags) | {"command": command}, FLAGS), console()
     expectations = Expectations.load(settings.expectations)
-    recording, is_unused = Recording(Settings(out=settings.out)), False
-    try:
-        interrupts.allow()
-        with terminal.status("auditing"):
-            judged = audit_run(settings, expectations, lambda line: say(terminal, line))
-        is_unused = judged is None
+    with recorded(Settings(out=settings.out)) as recording, terminal.status("auditing"):
+        judged = audit_run(settings, expectations, lambda line: say(terminal, line))
+        recording.is_unused = judged is None
         if judged:
             recording.run.environment, recording.run.results = judged
             recording.run.complete = True
-    except UsageError:
-        is_unused = True
-        raise
-    finally:
-        recording.undo() if is_unused else recording.close()
-    if is_unused:
+    if judged is None:
         say(terminal, "this machine's ranks are done; the audit on rank 0's machine has the verdict")
         return 0
     print_audit(terminal, recording.run, expectations)

@@ -26,7 +26,7 @@ class Recording:
         self.run = open_run(settings)
         self._kept = len(self.run.results)
         self._before: dict[Path, bytes | None] = {}
-        self.run.complete = False
+        self.run.complete = self.is_unused = False
         with contextlib.ExitStack() as claim, interrupts.deferred():
             claim.enter_context(claiming(self.run.path))
             if self.run.path.is_file():
@@ -87,12 +87,12 @@ class Recording:
 
 @contextlib.contextmanager
 def recorded(settings: Settings) -> Iterator[Recording]:
-    recording, is_refused = Recording(settings), False
+    recording = Recording(settings)
     try:
         interrupts.allow()
         yield recording
     except UsageError:
-        is_refused = not recording.has_new_results
+        recording.is_unused = not recording.has_new_results
         raise
     finally:
-        recording.undo() if is_refused else recording.close()
+        recording.undo() if recording.is_unused else recording.close()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..patching import after_import
-from ..pieces import Local, Region, measured, sampled
+from ..pieces import Local, Region, measured
 from ..records import Clip
 from . import splits
 from .gradients import Gradients
@@ -85,7 +85,7 @@ class _Zero:
         run(zero, which, norm)
         with self._session.recording():
             for clip in update.clips:
-                clip.after |= {name: sampled(cut(flat.grad)) for name, cut in cuts.items()}
+                clip.after |= {name: measured(cut(flat.grad), 2) for name, cut in cuts.items()}
 
 
 def _cut(start: int, region: Region) -> Cut:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..pieces import Local, are_same, measured, sample_of, sampled
+from ..pieces import Local, has_changed, measured, sampled
 from ..records import Backward, Clip, Pieces, Update
 from . import splits
 from .session import Session, watch
@@ -65,16 +65,18 @@ class Gradients:
 
     def describe(self, update: Update, used: dict[str, Local]) -> None:
         """Fills in what happened to the gradients that an optimizer is about to use."""
-        last = {name: piece for clip in self._clips for name, piece in clip.after.items() if name in used}
-        has_changed = any(not are_same(piece.sample, sample_of(used[name].values)) for name, piece in last.items())
+        last = {name: clip for clip in self._clips for name in clip.after if name in used}
+        is_changed = any(
+            has_changed(clip.after[name], measured(used[name], clip.order or 2)) for name, clip in last.items()
+        )
         has_cut = any(clip.has_cut for clip in self._clips)
-        if self._raw is None or (has_changed and not has_cut):
+        if self._raw is None or (is_changed and not has_cut):
             update.raw = {name: self._session.put(part) for name, part in used.items()}
         else:
             update.raw = {name: piece for name, piece in self._raw.items() if name in update.before}
         update.left = {name: piece for name, piece in self._left.items() if name in update.before}
         update.clips, update.early_clips = list(self._clips), list(self._early_clips)
-        update.has_changed_since_clip = has_changed
+        update.has_changed_since_clip = is_changed
         update.with_gradient = set(self._left)
 
     def spend(self, names: set[str]) -> tuple[list[int], list[int], bool]:
@@ -147,7 +149,7 @@ class Gradients:
         finally:
             self._is_clipping = False
         with self._session.recording():
-            after = {name: sampled(part) for name, part in self.held(before).items()}
+            after = {name: measured(part, order or 2) for name, part in self.held(before).items()}
             scale = 1.0 if set(before) <= self._unscaled else self.scale
             used = _number(result if norm is None else norm)
             self._clips.append(Clip(float(threshold), order, before, after, used and used / scale, scale))

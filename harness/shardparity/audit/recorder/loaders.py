@@ -15,6 +15,7 @@ from .. import patching
 from ..pieces import digest_of
 from ..records import Batch, Loader
 from ..structures import tensors_in
+from .loops import is_in_the_only_loop
 from .session import Session
 
 _MOST_INDICES = 10**6
@@ -27,6 +28,7 @@ class _Seen:
     epochs: list[list[Any]] = field(default_factory=list)
     rest: Iterator[Any] | None = None
     is_training: bool = False
+    is_read_once: bool | None = None
 
 
 class Loaders:
@@ -54,6 +56,8 @@ class Loaders:
 
     def _next(self, run: Callable[[Any], Any], iterator: Any) -> Any:
         self._latest = self._of(iterator)
+        if self._latest.is_read_once is not False:
+            self._latest.is_read_once = is_in_the_only_loop()
         batch, self._batch = run(iterator), None
         if self._session.has_optimizer and isinstance(iterator._dataset, IterableDataset):
             digests = tuple(digest_of(each.detach()) for each in tensors_in(batch) if each.layout is torch.strided)
@@ -104,6 +108,7 @@ class Loaders:
                 shuffles=any(each.shuffle for each in distributed),
                 replaces=any(getattr(each, "replacement", False) for each in samplers),
                 was_told_the_epoch=all(id(each) in self._told for each in distributed),
+                is_read_once=bool(seen.is_read_once),
             )
         )
 

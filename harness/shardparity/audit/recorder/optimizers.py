@@ -139,8 +139,9 @@ class Optimizers:
                 yield from ((group, weight, name, cut) for name, cut in cuts.items())
 
     def _keep(self, part: Local) -> Piece:
-        """An optimizer that treats each element alone is judged on a sample of them."""
-        return sampled(part) if self._update.is_elementwise else self._session.put(part)
+        """Where tensors are too large to keep, an optimizer that treats each element alone is judged on a sample."""
+        is_sampled = self._update.is_elementwise and self._session.record.no_replay
+        return sampled(part) if is_sampled else self._session.put(part)
 
     def _state(self, value: Any, weight: torch.Tensor, cut: Cut) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -129,6 +129,13 @@ def _by_norm(clip: Clip, rank: int, norm: float, rounding: float) -> Judged:
     judged = _against(
         clip, rank, {name: piece.sample.double() * factor for name, piece in clip.before.items()}, rounding
     )
+    # A tensor's norm covers the elements that its sample lacks.
+    gaps = [
+        abs(clip.after[name].norm / piece.norm / factor - 1)
+        for name, piece in clip.before.items()
+        if piece.norm and factor
+    ]
+    judged.ratio = max(judged.ratio or 0, max(gaps, default=0.0) / _noise(clip, rounding))
     if clip.norm is not None and norm:
         judged.ratio = max(judged.ratio or 0, abs(clip.norm / norm - 1) / _noise(clip, rounding))
     if (judged.ratio or 0) <= LIMIT:

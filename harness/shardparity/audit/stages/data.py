@@ -32,11 +32,15 @@ def judge(job: Job) -> Judged:
         return Judged(NOTHING, "neither a DataLoader nor the model's inputs could be seen")
     if any(_share_a_column(job, one, other) for one, other in combinations(leaders, 2)):
         raise UnjudgeableError("the ranks' streams give the same labels or inputs in every step, so they may be one")
+    for loader in (each for each in loaders if each.shuffles and len(each.epochs) == 1):
+        if not (loader.was_told_the_epoch or loader.is_read_once):
+            raise UnjudgeableError(
+                "these steps' samples are dealt rightly, but the sampler has not been told the epoch, so a second "
+                "epoch may repeat the first; call sampler.set_epoch(epoch) before each, or let --steps reach the second"
+            )
     notes = []
     if not loaders and len(leaders) > 1:
         notes.append("no DataLoader with indices was seen, so only these steps' samples were compared")
-    if any(each.shuffles and len(each.epochs) == 1 and not each.was_told_the_epoch for each in loaders):
-        notes.append("the sampler has not been told the epoch; if it never is, every epoch has the same order")
     return Judged(PASS, values=samples, notes=notes)
 
 

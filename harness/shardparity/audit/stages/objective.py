@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ..coefficients import require_known_coefficients
 from ..job import Pass, Step
 from ..pieces import UnjudgeableError
 from ..replay import Replay
@@ -34,6 +35,7 @@ def judge(step: Step, shares: Mapping[Pass, float], slack: float, replay: Replay
         judged = fault
     else:
         _require_all_judged(addends, scale)
+        require_known_coefficients(step, addends, scale)
         judged = Judged(PASS, values=round(sum(term.count for addend in addends for term in addend.terms.values())))
         if len({term.count for term in addends[0].terms.values()}) == 1 and not _has_a_label_a_row(addends[0]):
             judged.notes.append("every batch had as many labels, so a mean of means would not have shown")

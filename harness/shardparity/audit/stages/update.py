@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..job import Job, Step, are_equal
 from ..noise import Distance, Standard, fitted_factor, limit_for, nudged
-from ..pieces import Piece, UnjudgeableError
+from ..pieces import SAMPLE, Piece, UnjudgeableError
 from ..records import Pieces, Update
 from ..verdicts import MISMATCH, NOTHING, PASS, SKIP, Difference, Judged, figure, mismatch, some_of
 
@@ -19,6 +20,8 @@ LIMIT = 10.0
 _NUDGED_RUNS = 3
 Values = dict[str, torch.Tensor]
 States = dict[str, dict[str, Any]]
+Move = tuple[torch.Tensor, torch.Tensor]
+"""How far the script's step takes a weight, and how far the plain optimizer's does."""
 
 
 class _Dtypes(TorchDispatchMode):
@@ -39,6 +42,7 @@ class Updates:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._states: dict[tuple[int, bool], States] = defaultdict(dict)
+        self._whole_states: dict[int, States] = defaultdict(dict)
 
     def judge(self, step: Step) -> Judged:
         if fault := self._stale(step) or self._settings(step):
@@ -138,15 +142,22 @@ class Updates:
         if not all(standard.exact.isfinite().all() for standard in standards.values()):
             raise UnjudgeableError("the plain optimizer's step is not finite either")
         ratios = {name: standard.ratio(after[name]) for name, standard in standards.items()}
+        moves = {name: (after[name].double() - before[name], exact[name] - before[name]) for name in exact}
+        if update.is_elementwise and not self._job.no_replay:
+            for name in filter(partial(_is_first_to_hold, step, rank), standards):
+                ratio, move = self._whole(step, rank, name, standards[name])
+                if ratio > max(LIMIT, ratios[name]):
+                    ratios[name], moves[name] = ratio, move
         wrong = sorted((name for name, ratio in ratios.items() if ratio > LIMIT), key=lambda name: -ratios[name])
         blind = [name for name in used if standards[name].ratio(before[name]) <= LIMIT]
         judged = Judged(PASS, "", max(ratios.values(), default=0.0), LIMIT, len(ratios))
+        if update.is_elementwise and self._job.no_replay:
+            judged.notes.append(f"the weights are too large to keep, so {SAMPLE} elements of each part were compared")
         if not wrong:
             reason = "the step is so small that leaving it out would pass, as with a learning rate of 0"
             return Judged(NOTHING, reason) if len(blind) == len(used) else judged
 
-        name = wrong[0]
-        factor = fitted_factor(after[name].double() - before[name], exact[name] - before[name])
+        factor = fitted_factor(*moves[wrong[0]])
         cure = (
             "is the optimizer made anew, or its state reset?" if step.number > 1 else "look at what wraps or hooks it"
         )
@@ -160,10 +171,26 @@ class Updates:
         ]
         return judged
 
-    def _values(self, step: Step, rank: int, held: list[Pieces]) -> Values:
+    def _whole(self, step: Step, rank: int, name: str, standard: Standard) -> tuple[float, Move]:
+        """Every element, against the plain step in the weight's own dtype. The sample's float64 run gave the noise."""
+        before, used, after = (
+            self._values(step, rank, [_only(name, getattr(each, which)) for each in step.updates], is_whole=True)
+            for which in ("before", "used", "after")
+        )
+        plain = self._stepped(step, rank, self._whole_states[rank], before, used, is_whole=True)[name]
+        ours, theirs = plain - before[name], after[name] - before[name]
+        if torch.equal(plain, after[name]):
+            return 0.0, (theirs, ours)
+        noise = standard.noise.at_least(Distance.between(plain).times(standard.eps))
+        noise = noise.at_least(Distance.between(ours).times(4 * standard.eps))
+        worst = (theirs - ours).abs().argmax()
+        return Distance.between(after[name], plain).over(noise), (theirs.view(-1)[worst], ours.view(-1)[worst])
+
+    def _values(self, step: Step, rank: int, held: list[Pieces], is_whole: bool = False) -> Values:
         job, own = self._job, step.updates[rank]
         if own.is_elementwise:
-            return {name: piece.sample for name in held[rank] if (piece := job.complete(held, name, rank))}
+            pieces = {name: piece for name in held[rank] if (piece := job.complete(held, name, rank))}
+            return {name: job.store.get(piece) if is_whole else piece.sample for name, piece in pieces.items()}
         if job.is_split_by_hand:
             return {name: job.store.get(piece) for name, piece in held[rank].items()}
         if any(piece.region.is_flat for each in held for piece in each.values()):
@@ -171,19 +198,26 @@ class Updates:
         return {name: job.whole(job.pieces(held, name, rank)) for name in held[rank]}
 
     def _stepped(
-        self, step: Step, rank: int, states: States, before: Values, used: Values, dtype: torch.dtype | None = None
+        self,
+        step: Step,
+        rank: int,
+        states: States,
+        before: Values,
+        used: Values,
+        dtype: torch.dtype | None = None,
+        is_whole: bool = False,
     ) -> Values:
         update = step.updates[rank]
 
         def cast(values: torch.Tensor) -> torch.Tensor:
             return values.to(dtype if dtype and values.is_floating_point() else values.dtype, copy=True)
 
-        for name, state in update.state.items():
+        for name in update.state.keys() & before.keys():
             states[name] = {}
-            for key, value in state.items():
+            for key, value in update.state[name].items():
                 if isinstance(value, Piece):
                     held = [{name: each.state[name][key]} if name in each.state else {} for each in step.updates]
-                    value = cast(self._values(step, rank, held)[name])
+                    value = cast(self._values(step, rank, held, is_whole)[name])
                 states[name][key] = value.clone() if isinstance(value, torch.Tensor) else value
 
         weights = {name: torch.nn.Parameter(cast(values)) for name, values in before.items()}
@@ -202,6 +236,18 @@ class Updates:
             raise UnjudgeableError(f"{update.optimizer} cannot run unsplit: {type(error).__name__}: {error}") from error
         states |= {name: optimizer.state[weight] for name, weight in weights.items()}
         return {name: weight.detach() for name, weight in weights.items()}
+
+
+def _only(name: str, pieces: Pieces) -> Pieces:
+    return {name: pieces[name]} if name in pieces else {}
+
+
+def _is_first_to_hold(step: Step, rank: int, name: str) -> bool:
+    """The others must then agree with this rank, bit for bit."""
+    region = step.updates[rank].before[name].region
+    return region.numel > SAMPLE and not any(
+        name in other.before and other.before[name].region == region for other in step.updates[:rank]
+    )
 
 
 def _groups(update: Update, weights: dict[str, Any]) -> list[dict[str, Any]]:

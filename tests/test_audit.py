@@ -97,6 +97,7 @@ def test_what_may_be_a_fault_is_no_pass(audit, words, stage, said):
         slow("ddp no-sync", "gradients", "under no_sync()"),
         slow("manual undivided-sum", "gradients", "is 2.0 times the average"),
         slow("manual forgotten-weight", "gradients", "different gradients of head.bias"),
+        slow("manual zeros-for-unused", "gradients", "no rank uses unused.weight"),
         slow("ddp doubled-weight", "gradients", "blocks.1.up.weight is 2.0 times as large"),
         slow("ddp zero-each-batch", "gradients", "zero_grad erases 1 of the step's 2"),
         slow("ddp never-zero", "gradients", "still holds the last step's"),
@@ -123,6 +124,8 @@ def test_a_fault_in_a_loop_fails_first_at_its_stage(audit, words, stage, said):
         slow("sam", "forward objective gradients"),
         slow("half-a-term", "objective"),
         slow("further-term", ""),
+        slow("distillation", ""),
+        slow("distillation blend", "objective"),
         slow("shared-labels", "data"),
     ],
 )
@@ -143,6 +146,8 @@ def test_batch_norm_on_each_rank_is_reported(audit):
         slow("split-seeds", "data", "split with the same seed"),
         slow("worker-copies", "data", "get_worker_info()"),
         slow("gather", "objective", "multiply the loss by 2"),
+        slow("teacher-on-one-rank", "update", "update that model on every rank"),
+        slow("state-on-one-rank", "update", "load it on every rank"),
         slow("own-weight", "gradients", "left out of the reduction"),
     ],
 )

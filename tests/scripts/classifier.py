@@ -49,6 +49,9 @@ def loss_of(net, inputs, labels, rank):
         return F.cross_entropy(torch.cat(parts) @ torch.cat(parts).T, torch.arange(8).flip(0))
     if has("further-term"):
         return F.cross_entropy(logits, labels) + 0.5 * logits.square().mean()
+    if has("distillation"):
+        soft = F.kl_div(logits.log_softmax(-1), inputs[:, :5].softmax(-1), reduction="batchmean")
+        return (0.5 if has("blend") else 1) * F.cross_entropy(logits, labels) + (0.5 if has("blend") else 1) * 4 * soft
     if has("half-a-term"):
         return 2 * (F.mse_loss(logits, inputs[:, :5], reduction="sum") / len(inputs) + 0.5 * logits.exp().mean())
     return F.cross_entropy(logits, labels)
@@ -63,12 +66,17 @@ def train(rank, port):
     model(torch.zeros(2, 12))
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     own = nn.Parameter(torch.ones(()))
-    optimizer = torch.optim.SGD([*model.parameters(), *[own] * has("own-weight")], 0.1)
+    optimizer = torch.optim.SGD([*model.parameters(), *[own] * has("own-weight")], 0.1, momentum=0.5)
     model(torch.zeros(2, 12))
     net = nn.parallel.DistributedDataParallel(model)
+    if has("teacher-on-one-rank"):
+        nn.init.eye_(teacher.weight), nn.init.zeros_(teacher.bias)
+    if has("state-on-one-rank") and rank == 0:
+        optimizer.state.update({each: {"momentum_buffer": torch.ones_like(each)} for each in model.parameters()})
     for inputs, labels in loader(rank):
         with torch.no_grad():
-            inputs = teacher(inputs) if has("teacher-seeds") else inputs
+            inputs = teacher(inputs) if has("teacher-seeds") or has("teacher-on-one-rank") else inputs
+            teacher.bias += 0.1 * (rank == 0 and has("teacher-on-one-rank"))
         if has("sam"):
             loss_of(net, inputs, labels, rank).backward()
             for weight in model.parameters():

@@ -43,6 +43,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.unused = nn.Linear(WIDTH, 3) if has("zeros-for-unused") else None
         self.blocks = nn.ModuleList(Block() for _ in range(2))
 
     def forward(self, ids, labels=None):
@@ -87,6 +88,7 @@ def batches():
     shards, shard = (SIZE, RANK) if has("split-inputs") else (1, 0) if has("same-data") else (REPLICAS, RANK % REPLICAS)
     sampler = DistributedSampler(rows, shards, shard, seed=RANK if has("sampler-seeds") else SEED)
     loader = DataLoader(rows, 2, sampler=sampler)
+    sampler.set_epoch(0)
     for epoch in range(10):
         if not has("no-set-epoch"):
             sampler.set_epoch(epoch)
@@ -136,6 +138,8 @@ def clip(model):
 
 def reduce(model, total):
     for name, weight in model.named_parameters():
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
         if STACK == "manual" and not (has("forgotten-weight") and name == "head.bias"):
             dist.all_reduce(weight.grad)
             weight.grad /= 1 if has("sum") or has("undivided-sum") or has("late-division") else SIZE

@@ -182,7 +182,8 @@ class Record:
     wrappers: list[str] = field(default_factory=list)
     remarks: set[str] = field(default_factory=set)
     start: Pieces = field(default_factory=dict)
-    frozen: Pieces = field(default_factory=dict)
+    frozen: dict[int, Pieces] = field(default_factory=dict)
+    """By version, as `weights` are."""
     loose: set[str] = field(default_factory=set)
     """The weights that belong to no module."""
     weights: dict[int, Pieces] = field(default_factory=dict)

@@ -183,15 +183,12 @@ def scale_of(step: Step, addends: list[Addend]) -> Scale:
     ones = [addend for addend in addends if any(map(is_one, addend.scales()))]
     if not ones and is_one(sum(totals)):
         return Scale(1.0, is_right=True)
-    figures = [*addends[0].scales(), sum(totals)]
-    dealt = [scale for figure in figures if (scale := dealing_factor(step, figure, slack)).is_dealt]
     if ones:
-        # A term may fit by its coefficient, where another is too large by just the dealing's factor.
-        others = [
-            figure for addend in addends if not any(addend is each for each in ones) for figure in addend.scales()
-        ]
-        doubts = [figure for figure in others if figure > 1 and dealing_factor(step, figure, slack).is_dealt]
-        return Scale(doubts[0]) if doubts else Scale(1.0, is_right=True, fitting=ones)
+        return Scale(1.0, is_right=True, fitting=ones)
+    # Among several terms, one that is multiplied by something may owe its size to that.
+    is_bare = len(addends) == 1 or not any(term.times for term in addends[0].terms.values())
+    figures = [*(addends[0].scales() if is_bare else []), sum(totals)]
+    dealt = [scale for figure in figures if (scale := dealing_factor(step, figure, slack)).is_dealt]
     is_half_a_square = addends[0].kind in _SQUARES and dealt and abs(dealt[0].figure - 0.5) <= slack
     return dealt[0] if dealt and not is_half_a_square else Scale(totals[0])
 

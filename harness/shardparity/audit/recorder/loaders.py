@@ -15,7 +15,7 @@ from .. import patching
 from ..pieces import digest_of
 from ..records import Batch, Loader
 from ..structures import tensors_in
-from .loops import is_in_the_only_loop
+from .loops import is_in_a_loop, is_in_the_only_loop
 from .session import Session
 
 _MOST_INDICES = 10**6
@@ -73,7 +73,8 @@ class Loaders:
         return index
 
     def _set_epoch(self, run: Callable[..., None], sampler: Any, *args: Any, **kwargs: Any) -> None:
-        self._told.add(id(sampler))
+        # Once, before the loop, is no use to the second epoch.
+        self._told |= {id(sampler)} if is_in_a_loop() else set()
         run(sampler, *args, **kwargs)
 
     def _finish(self) -> None:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import sys
 import traceback
 from types import CodeType
 
@@ -10,15 +11,22 @@ _PASSING_THROUGH = ("torch", "tqdm", "rich", "accelerate", str(__package__).part
 
 def is_in_the_only_loop() -> bool:
     """Whether a `for` statement asks for this batch, and no other loop lies around it."""
-    places = [
-        (frame.f_code, frame.f_lasti)
-        for frame, _ in traceback.walk_stack(None)
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PASSING_THROUGH
-    ]
+    places = _places()
     if not places or dis.opname[places[0][0].co_code[places[0][1]]] != "FOR_ITER":
         return False
     # itertools.cycle loops without a frame.
     return sum(_count_loops(*place) + ("cycle" in place[0].co_names) for place in places) == 1
+
+
+def is_in_a_loop() -> bool:
+    return any(_count_loops(*place) for place in _places())
+
+
+def _places() -> list[tuple[CodeType, int]]:
+    """Innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = (each for each in frames if str(each.f_globals.get("__name__")).partition(".")[0] not in _PASSING_THROUGH)
+    return [(frame.f_code, frame.f_lasti) for frame in own]
 
 
 @functools.cache

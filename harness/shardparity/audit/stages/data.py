@@ -35,8 +35,9 @@ def judge(job: Job) -> Judged:
     for loader in (each for each in loaders if each.shuffles and len(each.epochs) == 1):
         if not (loader.was_told_the_epoch or loader.is_read_once):
             raise UnjudgeableError(
-                "these steps' samples are dealt rightly, but the sampler has not been told the epoch, so a second "
-                "epoch may repeat the first; call sampler.set_epoch(epoch) before each, or let --steps reach the second"
+                "these steps' samples are dealt rightly, but the sampler has not been told the epoch within a "
+                "loop, so a second epoch may repeat the first; call sampler.set_epoch(epoch) before each, or let "
+                "--steps reach the second"
             )
     notes = []
     if not loaders and len(leaders) > 1:

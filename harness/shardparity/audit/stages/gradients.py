@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import torch
 
-from ..job import Pass, Step
+from ..job import Pass, Step, are_equal
 from ..noise import Distance, Standard, fitted_factor
 from ..pieces import Piece, UnjudgeableError, sample_of
 from ..records import BYPASSED, COMM_HOOK, UNSYNCED
 from ..replay import FIT_SAMPLE, Replay, Shares, unrepeatable_draws
 from ..scaling import scaling_of, threshold_reached
-from ..verdicts import MISMATCH, PASS, SKIP, Difference, Judged, figure, some_of
+from ..verdicts import MISMATCH, PASS, SKIP, Difference, Judged, figure, mismatch, some_of
 from ..weighing import addends_of, dealing_factor, is_one_devices, scale_of
 
 
@@ -42,6 +42,8 @@ def judge(replay: Replay, replay_with: Callable[[Shares], Replay]) -> Reduction:
         raise UnjudgeableError("the optimizer's weights are not the model's, so their gradients cannot be compared")
     factor = raw.factor(replay)
     judged = raw.judged(replay, factor)
+    if judged.outcome == PASS and (fault := _filled_with_zeros(replay)):
+        return Reduction(fault, averaged(step, factor * raw.by_hand), raw.slack)
     if judged.outcome == PASS:
         return _scaled(replay, judged, factor * raw.by_hand, raw)
     if reason := unrepeatable_draws(step):
@@ -81,6 +83,25 @@ def _require_followed(step: Step) -> None:
     for update in step.updates:
         if any(clip.has_cut for clip in update.early_clips + update.clips * update.has_changed_since_clip):
             raise UnjudgeableError("the gradient is clipped before it is complete")
+
+
+def _filled_with_zeros(replay: Replay) -> Judged | None:
+    """In the first step, no earlier gradient can have been set to zero. ZeRO's partitions are always filled."""
+    step, update = replay.step, replay.step.updates[0]
+    if step.number > 1 or len(step.job.replicas) == 1 or _is_under_deepspeed(step):
+        return None
+    unused = (name for name in update.raw if name not in replay.gradients and name not in step.job.loose)
+    if not (moved := [name for name in unused if not are_equal(update.before[name], update.after[name])]):
+        return None
+    message = (
+        f"no rank uses {some_of(moved)}, and a gradient of zeros lets the optimizer's weight decay move them; "
+        "leave a gradient None where it is None on every rank"
+    )
+    return mismatch(moved[0], 0, message)
+
+
+def _is_under_deepspeed(step: Step) -> bool:
+    return any(label.startswith("DeepSpeed") for label in step.job.wrappers)
 
 
 def _may_clip_each_weight(step: Step) -> bool:
@@ -236,6 +257,8 @@ def _unreduced(step: Step, differing: list[tuple[str, int, int]]) -> str:
         cause = "the script calls the module within DDP, so nothing is reduced; call the wrapper"
     elif UNSYNCED in remarks:
         cause = "the last backward pass of a step runs under no_sync(); leave that one out of it"
+    elif len(names) * 2 > len(step.updates[0].raw) and "DDP" in step.job.wrappers:
+        cause = "DDP reduces once for each call of the model; add the losses up, and call backward once"
     elif len(names) * 2 > len(step.updates[0].raw):
         cause = "nothing averages them over the replicas; wrap the model in DDP, or all-reduce them before the step"
     else:
@@ -263,11 +286,7 @@ def _cause(step: Step, raw: _Raw, replay: Replay, judged: Judged, fitted: dict[P
             return (
                 f"in the gradient, {some_of(counts)}; each must count once, so look at how they are added and reduced"
             )
-    if (
-        step.number > 1
-        and not update.was_zeroed
-        and not any(label.startswith("DeepSpeed") for label in step.job.wrappers)
-    ):
+    if step.number > 1 and not update.was_zeroed and not _is_under_deepspeed(step):
         return "the gradient still holds the last step's: nothing called zero_grad since; call it after each step"
     names, factors = list(dict.fromkeys(each.value for each in judged.differences)), raw.factors(replay)
     message = f"the gradient of {some_of(names)} is not the unsplit model's"

@@ -34,7 +34,7 @@ def judge(step: Step, shares: Mapping[Pass, float], slack: float, replay: Replay
     elif fault := _short_step(step, scale) or (_uncounted(step, shares, replay) if replay and addends[1:] else None):
         judged = fault
     else:
-        _require_all_judged(addends, scale)
+        _require_all_judged(addends)
         require_known_coefficients(step, addends, scale)
         judged = Judged(PASS, values=round(sum(term.count for addend in addends for term in addend.terms.values())))
         if len({term.count for term in addends[0].terms.values()}) == 1 and not _has_a_label_a_row(addends[0]):
@@ -154,16 +154,12 @@ def _uncounted(step: Step, shares: Mapping[Pass, float], replay: Replay) -> Judg
     return mismatch("auxiliary loss", 0, message)
 
 
-def _require_all_judged(addends: list[Addend], scale: Scale) -> None:
+def _require_all_judged(addends: list[Addend]) -> None:
     for addend in addends:
         if addend.is_by_label and not addend.are_equal(addend.weights()):
             raise UnjudgeableError("each sample weighs the same, but not each label, and either may be meant")
         if not (addend.is_by_label or addend.is_by_row):
             raise UnjudgeableError(f"a term of the loss ({addend.kind}) is no plain sum or mean over labels or samples")
-    if not scale.is_right:
-        raise UnjudgeableError(
-            f"the labels weigh the same, and the loss is {figure(scale.figure)} times their mean, which may be meant"
-        )
 
 
 def _picture(step: Step, addend: Addend, scale: Scale) -> list[list[float]]:

@@ -11,7 +11,7 @@ _LEAST_DISTINCT = 8
 
 def judge(job: Job) -> Judged:
     job.require_known_layout()
-    starts = [record.start | record.frozen for record in job.records]
+    starts = [record.start | record.frozen.get(0, {}) for record in job.records]
     if len(starts) == 1:
         return Judged(NOTHING, "there is one process, and so no replica to compare with")
     if differing := list(job.disagreements(starts)):
@@ -38,7 +38,9 @@ def judge(job: Job) -> Judged:
 
 
 def _regions(job: Job, name: str) -> set[object]:
-    return {own[name].region for record in job.records for own in (record.start, record.frozen) if name in own}
+    return {
+        own[name].region for record in job.records for own in (record.start, record.frozen.get(0, {})) if name in own
+    }
 
 
 def _shards(job: Job) -> tuple[list[str], list[str]]:

@@ -45,7 +45,7 @@ class Updates:
         self._whole_states: dict[int, States] = defaultdict(dict)
 
     def judge(self, step: Step) -> Judged:
-        if fault := self._stale(step) or self._settings(step):
+        if fault := self._stale(step) or self._settings(step) or _resumed_apart(step) or _frozen_apart(step):
             return fault
         if gap := next(filter(None, (update.gap for update in step.updates)), None):
             return self._agreement(step) or Judged(SKIP, gap)
@@ -82,7 +82,11 @@ class Updates:
                 other, first = firsts.setdefault(name, (rank, own))
                 for key in (key for key, value in own.items() if isinstance(value, int | float | tuple)):
                     if own[key] != first.get(key) and name not in self._job.loose:
-                        cure = "step the scheduler on every rank" if key == "lr" else "give every rank the same"
+                        cure = (
+                            "step the scheduler, and load its state, on every rank"
+                            if key == "lr"
+                            else "give every rank the same"
+                        )
                         message = (
                             f"rank {rank} steps {name} with {key}={own[key]}, and rank {other} with {first.get(key)}"
                         )
@@ -236,6 +240,31 @@ class Updates:
             raise UnjudgeableError(f"{update.optimizer} cannot run unsplit: {type(error).__name__}: {error}") from error
         states |= {name: optimizer.state[weight] for name, weight in weights.items()}
         return {name: weight.detach() for name, weight in weights.items()}
+
+
+def _resumed_apart(step: Step) -> Judged | None:
+    held = [{name: bool(state) for name, state in update.state.items()} for update in step.updates]
+    for rank, own in enumerate(held):
+        lacking = (
+            other for other, theirs in enumerate(held) if any(own[name] > theirs[name] for name in own.keys() & theirs)
+        )
+        if (other := next(lacking, None)) is not None and not step.updates[rank].gap:
+            words = f"the optimizer has a state on rank {rank}, and none on rank {other}; load it on every rank"
+            return mismatch("state", other, words)
+    return None
+
+
+def _frozen_apart(step: Step) -> Judged | None:
+    """As the next step finds them."""
+    job, version = step.job, step.updates[0].version + 1
+    differing = (
+        [] if job.is_split_by_hand else list(job.disagreements([each.frozen.get(version, {}) for each in job.records]))
+    )
+    if not differing:
+        return None
+    names, (_, one, other) = [name for name, *_ in differing], differing[0]
+    words = f"ranks {one} and {other} go on with different values of {some_of(names)}; update that model on every rank"
+    return mismatch(names[0], other, words)
 
 
 def _only(name: str, pieces: Pieces) -> Pieces:

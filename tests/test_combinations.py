@@ -89,7 +89,7 @@ def test_each_check_runs_under_the_settings_that_it_is_about(shardparity):
 @pytest.mark.parametrize("replicas", [2, 3, 8])
 def test_every_row_goes_to_one_replica_and_they_get_unequal_numbers(replicas):
     spec = find_class("BertForMaskedLM")
-    batch = make_batch(build(spec).model, spec, replicas=replicas)
+    batch = make_batch(build(spec).model, spec, rows=max(5, 2 * replicas + 1))
     dealt = [batch.dealt(replica, replicas).inputs["input_ids"].tolist() for replica in range(replicas)]
     assert sorted(row for rows in dealt for row in rows) == sorted(batch.inputs["input_ids"].tolist())
     assert {len(rows) for rows in dealt} == {2, 3}

@@ -138,7 +138,7 @@ def profile(**settings):
     catalog = CatalogWorker()
     catalog.draws_in_training = lambda spec: spec.model_type in ("bert", "t5")
     catalog.with_experts = lambda specs: [spec for spec in specs if spec.model_type == "mixtral"]
-    return Matrix(Settings(**settings), catalog, Abilities(frozenset(), {}, (), {})).for_run().cases
+    return Matrix(Settings(**settings), catalog, Abilities(frozenset(), {}, (), {}), dict).for_run().cases
 
 
 def test_the_quick_profile_has_every_family_and_task():

@@ -31,7 +31,7 @@ def calls_of(check, model, spec, batch, replicas=1):
 def made(name, check="forward", replicas=1):
     spec = find_class(name)
     model = build(spec).model
-    batch = make_batch(model, spec, replicas=replicas)
+    batch = make_batch(model, spec, rows=max(5, 2 * replicas + 1))
     return model, batch, calls_of(check, model, spec, batch, replicas).made
 
 

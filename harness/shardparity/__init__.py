@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shardparity.parallelizers.pipelined import PipelinedModel
     from shardparity.parallelizers.protocol import Context, Parallelizer
     from shardparity.parallelizers.registry import model_pairs, pipelined_class, register_pipelined
+    from shardparity.parallelizers.scheduled import Scheduled
     from shardparity.parallelizers.training.trainer import Trainer
     from shardparity.system.errors import ParityWarning, UsageError
     from shardparity.tensors.weights import Shard
@@ -29,6 +30,7 @@ __all__ = [
     "PipelinedModel",
     "Plan",
     "Policy",
+    "Scheduled",
     "Shard",
     "Trainer",
     "Training",
@@ -54,6 +56,7 @@ _HOMES = {
     "parallelizers.pipelined": ["PipelinedModel"],
     "parallelizers.protocol": ["Context", "Parallelizer"],
     "parallelizers.registry": ["model_pairs", "pipelined_class", "register_pipelined"],
+    "parallelizers.scheduled": ["Scheduled"],
     "parallelizers.training.trainer": ["Trainer"],
     "system.errors": ["ParityWarning", "UsageError"],
     "tensors.weights": ["Shard"],

@@ -44,7 +44,7 @@ def one_step(class_name, plan, changes=None):
     if class_name.startswith("Reformer"):
         for_training(plain)
     twin, before = split(plain, **plan), copy.deepcopy(plain.state_dict())
-    batch = make_batch(plain, find_class(class_name), replicas=replicas).to(CPU, torch.float64)
+    batch = make_batch(plain, find_class(class_name), rows=max(5, 2 * replicas + 1)).to(CPU, torch.float64)
     own = replica_of(Plan(**plan), dist.get_rank())
     share = _block_elements(twin, plain) / _block_elements(plain, plain)
 

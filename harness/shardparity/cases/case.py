@@ -54,6 +54,7 @@ class Case:
         if not settings.extra_outputs:
             parts.append("no-extra-outputs")
         parts += ["hub-kernels"] if settings.hub_kernels else []
+        parts += ["lora"] if settings.lora else []
         parts += [f"layers={self.spec.layers}"] if self.spec.layers else []
         parts += ["own-recipe"] if {self.spec.model_type, self.spec.class_name} & settings.recipes.keys() else []
         if self.spec.is_checkpoint and settings.samples.given:

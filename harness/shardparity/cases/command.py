@@ -8,6 +8,7 @@ from typing import Any
 from shardparity.cases.case import Case, as_json
 from shardparity.cases.spec import Source
 from shardparity.config.flags import COMMON_FLAGS
+from shardparity.config.functions import Handed
 from shardparity.config.loading import finds_a_config
 from shardparity.config.plan import AXES, compact
 from shardparity.config.settings import Settings
@@ -16,14 +17,15 @@ from shardparity.system.importing import is_on_the_path, registering_modules
 # Every other setting is repeated, so that a new one cannot be forgotten.
 _OF_THE_CASE = {"plan", "options", "training", "checks", "dtype", "seed", "shrink", "layers"}
 _OF_THE_RUN = {"models", "profile", "pretrained", "shard", "durations", "out", "resume", "failed_in"}
-_OF_THE_OUTPUT = {"hardware", "traces", "repro", "diagnosis"}
+_OF_THE_OUTPUT = {"hardware", "traces", "repro", "diagnosis", "cover"}
 _FLAGS = {flag.name: flag for flag in COMMON_FLAGS}
 
 
 def command_for(case: Case, checks: Iterable[str] = ()) -> str:
     """Empty where a part of the case was handed over in Python, and has no name that a command could give."""
     settings, spec, registering = case.settings, case.spec, registering_modules()
-    if settings.objects.parallelizer or spec.location in settings.objects.models:
+    is_handed = any(isinstance(name, Handed) for name in settings.training.functions)
+    if settings.objects.parallelizer or spec.location in settings.objects.models or is_handed:
         return ""
     if not all(_is_importable(name, file) for name, file in registering.items()):
         return ""

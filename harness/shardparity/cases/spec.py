@@ -77,6 +77,7 @@ class ModelSpec:
     """How many of a checkpoint's layers are kept."""
     runs_remote_code: bool = False
     reads_pickles: bool = False
+    has_lora: bool = False
     recipes: str = field(default="", repr=False)
     """The user's own, as JSON."""
 

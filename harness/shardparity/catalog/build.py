@@ -9,16 +9,19 @@ import torch
 from torch import nn
 
 from shardparity.cases.spec import ModelSpec, Source
+from shardparity.catalog.adapters import with_lora
 from shardparity.catalog.checkpoints import checkpoint_config, load_checkpoint
 from shardparity.catalog.configs import class_of
 from shardparity.catalog.custom import call_factory
 from shardparity.catalog.determinism import has_dropout, with_own_dropout
+from shardparity.catalog.own_inputs import OwnInputs
 from shardparity.catalog.recipes import recipe_for
 from shardparity.catalog.shrinking.growth import Growth
 from shardparity.catalog.tiny import full_size_config, tiny_config
 from shardparity.catalog.weights import neutral_weights, randomize
 from shardparity.system.errors import UnavailableError, UsageError, some_of
 from shardparity.system.seeds import derive_seed
+from shardparity.tensors.calling import call_with
 
 MAX_TINY_PARAMETERS = 50_000_000
 
@@ -28,7 +31,7 @@ class Built:
     """A model on the CPU, in eval mode."""
 
     model: nn.Module
-    own_inputs: dict[str, Any] | None = None
+    own_inputs: OwnInputs | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -51,6 +54,9 @@ def build(
             built = Built(_tiny_model(spec, seed, attention, growth, is_narrow))
             if is_narrow and (held := recipe_for(spec.model_type, spec.class_name, spec.recipes).narrow):
                 built.notes.append(f"since rounding would flip a hard choice in this dtype, the config has {held}")
+        if spec.has_lora:
+            built.model = with_lora(built.model, spec.task)
+            randomize(built.model, seed, only=[name for name, _ in built.model.named_parameters() if "lora_B" in name])
     if not spec.is_tiny and (neutral := neutral_weights(built.model)):
         randomize(built.model, seed, only=set(neutral))
         built.notes.append(f"redrawn, since all zeros or all ones would hide faults: {some_of(neutral)}")
@@ -82,10 +88,11 @@ def draws_in_training(spec: ModelSpec) -> bool:
         built = build(spec) if spec.source is Source.FUNCTION else Built(skeleton(spec))
         if built.own_inputs is None:
             return has_dropout(built.model)
+        arguments = built.own_inputs.arguments()
         # A user's own model may have its rates written into its code.
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             before = torch.get_rng_state()
-            with_own_dropout(built.model)(**built.own_inputs)
+            call_with(with_own_dropout(built.model), arguments)
             return not torch.equal(before, torch.get_rng_state())
     except Exception:
         return False

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig
+
+from shardparity.catalog.adapters import is_of_transformers
 
 _RATE = re.compile(r"drop|jitter|^mask_(time|feature)_prob$")
 _CHOOSES_CODE = re.compile(r"layer_?drop|^mask_")
@@ -66,9 +68,7 @@ def routers(model: nn.Module) -> list[nn.Module]:
 
 def without_router_loss(model: Any) -> dict[str, bool]:
     """Arguments for a cached step. That loss takes the mask of the whole text for the mask of the one new token."""
-    has_one = isinstance(model, PreTrainedModel) and getattr(
-        model.config.get_text_config(), "output_router_logits", False
-    )
+    has_one = is_of_transformers(model) and getattr(model.config.get_text_config(), "output_router_logits", False)
     return {"output_router_logits": False} if has_one else {}
 
 

@@ -18,8 +18,8 @@ class Units:
 
 def find_units(model: nn.Module) -> Units:
     """Each block of a stack is a unit, and so is every largest module that holds weights but no stack."""
-    has_lists = any(isinstance(module, nn.ModuleList) and _has_weights(module) for module in model.modules())
-    stack_type = nn.ModuleList if has_lists else nn.Sequential
+    has_lists = any(_is_a_list(module) and _has_weights(module) for module in model.modules())
+    is_stack = _is_a_list if has_lists else lambda module: isinstance(module, nn.Sequential)
     modules: dict[int, tuple[str, nn.Module]] = {}
     stacks: list[list[str]] = []
 
@@ -28,8 +28,8 @@ def find_units(model: nn.Module) -> Units:
         for name, child in parent.named_children():
             if not _has_weights(child):
                 continue
-            is_block = isinstance(parent, stack_type)
-            holds_stack = any(isinstance(inner, stack_type) and _has_weights(inner) for inner in child.modules())
+            is_block = is_stack(parent)
+            holds_stack = any(is_stack(inner) and _has_weights(inner) for inner in child.modules())
             if isinstance(child, nn.ModuleList | nn.ModuleDict) or (holds_stack and not is_block):
                 visit(child, f"{prefix}{name}.")
             elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
@@ -42,6 +42,11 @@ def find_units(model: nn.Module) -> Units:
     # Beside attention blocks, a stack of convolutions or norms is not what anyone means by layers.
     attending = [stack for stack in stacks if any(_attends(by_name[name]) for name in stack)]
     return Units(by_name, frozenset(name for stack in attending or stacks for name in stack))
+
+
+def _is_a_list(module: nn.Module) -> bool:
+    """Models that are written to be pipelined number their layers in a dict, so that names outlive a cut."""
+    return isinstance(module, nn.ModuleList) or (isinstance(module, nn.ModuleDict) and all(map(str.isdecimal, module)))
 
 
 def _has_weights(module: nn.Module) -> bool:

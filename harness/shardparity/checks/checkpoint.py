@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
+from shardparity.catalog.adapters import is_of_transformers
 from shardparity.catalog.copying import copy_of
 from shardparity.catalog.units import freeze
 from shardparity.compare.observation import Measured, Observation
@@ -31,7 +31,7 @@ _LOST = Choice[str]("what transformers does not bring back")
 
 def observe(subject: Subject) -> Observation:
     blank, seen = subject.for_training(), Observation(main="resumed loss")
-    if "save_pretrained" in subject.case.methods and isinstance(blank, PreTrainedModel):
+    if "save_pretrained" in subject.case.methods and is_of_transformers(blank):
         seen.values["lost by the parallelizer's save_pretrained"] = _lost_by_own_save(subject, blank)
         subject.calls.keep(seen)
     # The one check with two programs: a twin that is stopped and resumed must equal a reference that never stops.
@@ -52,10 +52,8 @@ def _interrupted(subject: Twin, blank: nn.Module, seen: Observation) -> None:
         places.append(Path(first.trainer.save(folder)))
     saved = _digests(first)
     # The harness's own trainer cannot merge a model that the twin no longer contains.
-    merges = isinstance(blank, PreTrainedModel) and (
-        type(first.trainer) is not Trainer or mergeable(first.twin, first.weights)
-    )
-    if isinstance(blank, PreTrainedModel) and not merges:
+    merges = is_of_transformers(blank) and (type(first.trainer) is not Trainer or mergeable(first.twin, first.weights))
+    if is_of_transformers(blank) and not merges:
         warnings.warn("the twin is no transformers model, so no merged form was saved", ParityWarning, stacklevel=1)
     if merges:
         first.trainer.save_pretrained(subject.folder / "merged")
@@ -84,7 +82,7 @@ def _interrupted(subject: Twin, blank: nn.Module, seen: Observation) -> None:
         _halve(run)
         if plan is None and not subject.calls.skips("load"):
             run.warm_up()
-        run.trainer.load(folder)
+        run.load(folder)
         seen.values[f"changed by loading {name}"] = some_of(_changed(saved, _digests(run)))
     _resume(run, saved_at, seen)
 
@@ -98,7 +96,7 @@ def _with_a_frozen_layer(subject: Subject, model: nn.Module, seen: Observation, 
         run.trainer.wait()
         saved = _digests(run)
         _halve(run)
-        run.trainer.load(subject.folder / "frozen")
+        run.load(subject.folder / "frozen")
         changed = _changed(saved, _digests(run))
     seen.values[keyed("changed by loading under the same plan", call.words)] = some_of(changed)
 
@@ -131,7 +129,7 @@ def _uninterrupted(subject: Subject, blank: nn.Module, seen: Observation) -> Non
     for number in range(saved_at):
         run.step(number)
     seen.values["checkpoints kept"] = str(list(range(saved_at + 1))[-subject.settings.training.keep_checkpoints :])
-    if isinstance(run.twin, PreTrainedModel):
+    if is_of_transformers(run.twin):
         if (lost := subject.calls.choices.get(_LOST)) is None:
             with subject.scratch_folder() as folder:
                 run.twin.save_pretrained(folder)

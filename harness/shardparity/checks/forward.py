@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from transformers import Cache, PreTrainedModel
+from transformers import Cache
 
 from shardparity import compat
 from shardparity.cases.spec import Task
+from shardparity.catalog.adapters import base_of, is_of_transformers
 from shardparity.catalog.determinism import without_router_loss
 from shardparity.compare.observation import Fault, Measured, Observation, main_value
 from shardparity.compare.padding import padded_positions, padded_rows
@@ -27,6 +28,7 @@ from shardparity.inputs.sizes import LONG, MEDIUM, VERY_LONG
 from shardparity.subjects.choices import Choice
 from shardparity.subjects.subject import Subject
 from shardparity.system.errors import ParityWarning
+from shardparity.tensors.calling import call_with, positional
 from shardparity.tensors.flattening import OPAQUE, flatten
 
 CALLS = (
@@ -88,11 +90,11 @@ class _Caller:
     """Splits one model, calls it, and records what it returns."""
 
     def __init__(self, subject: Subject, model: nn.Module, seen: Observation) -> None:
-        self._subject, self._model, self._seen = subject, model, seen
-        self._takes = list(inspect.signature(model.forward).parameters)
-        self._has_extras = subject.settings.extra_outputs and isinstance(model, PreTrainedModel)
+        self._subject, self._seen = subject, seen
+        self._takes = list(inspect.signature(base_of(model).forward).parameters)
+        self._has_extras = subject.settings.extra_outputs and is_of_transformers(model)
         self._is_eager = compat.attention_implementation(model) == "eager"
-        self._cache_name = compat.cache_argument(model) if subject.case.spec.task.decodes else None
+        self._cache_name = compat.cache_argument(base_of(model)) if subject.case.spec.task.decodes else None
         self._on_a_cache = without_router_loss(model)
         self.fields: list[str] = []
         """Of the usual call's output."""
@@ -100,8 +102,9 @@ class _Caller:
 
     def with_states(self, *kinds: str) -> None:
         if self._has_extras and not self._seen.waived:
-            call = self._subject.usual_call("padded rows, hidden states", *kinds, model=self._model)
+            call = self._subject.usual_call("padded rows, hidden states", *kinds)
             extras = {"output_hidden_states": True, "output_attentions": self._is_eager}
+            extras = {name: value for name, value in extras.items() if not self._subject.calls.skips(name)}
             extras |= self._caching(not self._subject.calls.skips("cache"))
             call = replace(call, batch=replace(call.batch, inputs=call.batch.inputs | extras, labels={}))
             output = self._subject.calls.optionally(self._seen, call, lambda call: self.run(call, "states"))
@@ -121,14 +124,17 @@ class _Caller:
         arguments = ({} if has_cache else self._caching(False)) | given | more
         arguments = {name: value for name, value in arguments.items() if not (seen.waived and name in _EXTRAS)}
         is_first = "positional" in call.kinds and self._takes[:1] and self._takes[0] in arguments
-        positional = [arguments.pop(self._takes[0])] if is_first else []
+        if is_first:
+            arguments = {
+                positional(name, 0) if name == self._takes[0] else name: each for name, each in arguments.items()
+            }
         if "load" in call.kinds:
             self._load_other_weights()
         # The run that measures the noise is wider, and stays so.
         is_cast = "autocast" in call.kinds and subject.dtype.itemsize < 4
         casting = torch.autocast(subject.device.type, subject.dtype) if is_cast else contextlib.nullcontext()
         with subject.running(), casting, torch.set_grad_enabled("grad-mode" in call.kinds):
-            output = self._twin(*positional, **arguments)
+            output = call_with(self._twin, arguments)
         self.fields = self.fields or (list(output) if isinstance(output, Mapping) else [])
         self._record(call, group, self._by_name(output) if "return_dict" in call.kinds else output, call.batch.labelled)
         seen.main = seen.main or main_value(seen.values)
@@ -143,7 +149,9 @@ class _Caller:
             cache = getattr(output, self._cache_name or "", None)
             if not (self._cache_name and self._has_extras and isinstance(cache, Cache)):
                 return
-            if count > 1 and self._subject.calls.skips("cached-chunk"):
+            if count % self._subject.settings.length_multiple or (
+                count > 1 and self._subject.calls.skips("cached-chunk")
+            ):
                 continue
             inputs = continued(inputs, count)
             more: Arguments = {self._cache_name: cache} | self._caching(True) | self._on_a_cache

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from shardparity.catalog.adapters import base_of
 from shardparity.catalog.determinism import without_router_loss
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.padding import padded_rows
@@ -64,16 +65,18 @@ def observe(subject: Subject) -> Observation:
     model: Any = subject.model
     if not (subject.case.spec.task.decodes and getattr(model, "can_generate", bool)()):
         raise UnavailableError(f"{type(model).__name__} does not generate")
+    if (multiple := subject.settings.length_multiple) > 1:
+        raise UnsupportedError(f"a text grows by one token at a time, and the split takes only multiples of {multiple}")
     seen, tokens = Observation(), _special_tokens(model)
     if not subject.calls.skips("generation-config"):
         # Set before the split, as a checkpoint's is. Each differs from the default, so that losing them shows.
         model.generation_config.update(**tokens, max_new_tokens=_FEWER_STEPS, repetition_penalty=1.3)
     eager = subject.eager_copy()
-    own = _Generator(subject, model, tokens, seen)
+    own = _Generator(subject, model, tokens, seen, not subject.calls.skips("cache"))
     for name, options in _SEARCHES.items():
         call = subject.usual_call(f"{name} search")
         subject.calls.optionally(seen, call, partial(own.search, name, options))
-        own.has_cache = subject.usual_call("greedy search").words in seen.calls
+        own.has_cache &= subject.usual_call("greedy search").words in seen.calls
     subject.calls.optionally(seen, subject.usual_call("sampling"), own.sample_freely)
     if seen.main is None:
         why = next(iter(subject.calls.impossible.values()), "")
@@ -94,7 +97,10 @@ class _Generator:
         self, subject: Subject, model: Any, tokens: dict[str, int], seen: Observation, has_cache: bool = True
     ) -> None:
         self._subject, self._tokens, self._seen, self.has_cache = subject, tokens, seen, has_cache
-        self._own_generate, self._always = type(model).generate, without_router_loss(model)
+        self._own_generate, self._always = (
+            getattr(type(model), "generate", type(base_of(model)).generate),
+            without_router_loss(model),
+        )
         twin = subject.split(model)
         within = pretrained_within(twin) if _is_ddp(twin) else None
         self._generate: Any = getattr(twin, "generate", None) or getattr(within, "generate", None)

@@ -14,6 +14,7 @@ from shardparity.compare.observation import Observation, main_value
 from shardparity.parallelizers.registry import pipelined_class
 from shardparity.subjects.subject import Subject
 from shardparity.system.errors import one_line
+from shardparity.tensors.calling import call_with
 from shardparity.tensors.contents import digest
 from shardparity.tensors.flattening import flatten
 
@@ -37,7 +38,7 @@ def observe(subject: Subject) -> Observation:
     def run(subject_model: Any) -> Any:
         arguments = subject.fresh_batch().labelled
         with subject.running(), torch.no_grad():
-            return subject_model(**arguments)
+            return call_with(subject_model, arguments)
 
     twin = subject.split(model)
     first, repeated = _digests(run(twin)), _digests(run(twin))

@@ -15,9 +15,10 @@ from shardparity.subjects.choices import Choice
 from shardparity.subjects.subject import Subject
 from shardparity.subjects.training_run import TrainingRun, numbers
 from shardparity.tensors.host import to_host
-from shardparity.tensors.weights import plain_name
+from shardparity.tensors.weights import buffers_of
 
 _CHANGED = Choice[set[str]]("the buffers that training changes")
+_SET_AFTER_STEPS = Choice[set[str]]("the buffers that after_step alone changes")
 _VALUE = "the first gradient that recomputation changes, with dropout on"
 _DROPOUT = 0.1
 # Another mask changes a gradient by a good part of its size. The order of a sum on an accelerator does not.
@@ -29,7 +30,10 @@ def observe(subject: Subject) -> Observation:
     if training.recompute:
         _observe_recomputation(subject, copy_of(subject.model), seen)
     model = subject.for_training()
-    second, buffers = None if subject.calls.skips("frozen") else copy_of(model), _Buffers(model)
+    second, buffers = (
+        None if subject.calls.skips("frozen") else copy_of(model),
+        _Buffers(model, bool(training.after_step)),
+    )
     # Each replica keeps batch statistics of its own, which the one unsplit model cannot.
     evaluates = not (batch_norms(model) and subject.ranks.replicas > 1)
     run = TrainingRun(subject, model, mixed=True)
@@ -66,7 +70,7 @@ def observe(subject: Subject) -> Observation:
 def _one_step(subject: Subject, model: nn.Module, seen: Observation, call: Call) -> None:
     run = TrainingRun(subject, model, mixed=True)
     run.backward(subject.microbatches(0, 1))
-    run.trainer.update()
+    run.update()
     run.record(seen, "update", run.updates(), call=call.words)
 
 
@@ -84,27 +88,33 @@ def _option_without_a_trace(subject: Subject, run: TrainingRun) -> str | None:
 class _Buffers:
     """What training does to a model's buffers, such as batch statistics and the counts that balance experts."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, has_after_step: bool) -> None:
         """Made before the split. A buffer that is not saved is a cache, which each side may keep as it likes."""
-        saved = model.state_dict().keys()
-        self._before = {name: to_host(buffer) for name, buffer in model.named_buffers() if name in saved}
+        self._saved = model.state_dict().keys()
+        own = model.named_buffers()
+        self._before = {name: to_host(each) for name, each in own if name in self._saved or has_after_step}
         self._statistics = {name for path, norm in batch_norms(model).items() for name, _ in norm.named_buffers(path)}
 
     def record(self, subject: Subject, run: TrainingRun, seen: Observation) -> None:
         """A stage answers for the buffers that it changed, since it may hold idle copies of the others' too."""
-        held = ((plain_name(name), buffer) for name, buffer in run.twin.named_buffers())
-        now = {name: to_host(buffer) for name, buffer in held if name in self._before}
+        now = {name: to_host(buffer) for name, buffer in buffers_of(run.twin).items() if name in self._before}
         changed = {name for name, each in now.items() if not torch.equal(each, self._before[name].to(each.dtype))}
+        # What only `after_step` changes is the model's own state, and so the same on every replica.
+        by_hand = changed - run.trainer.changed_by_passes if subject.is_reference else set()
+        by_hand = subject.calls.choices.settle(
+            _SET_AFTER_STEPS, by_hand if subject.settings.training.after_step else set()
+        )
+        changed &= self._saved | by_hand
         # A rank's plain piece of a buffer cannot be placed, and shows in the evaluation loss instead.
         pieces = {name for name, each in now.items() if each.shape != self._before[name].shape}
         ranks = run.weights.from_every_rank((changed, pieces))
         anywhere, pieces = (set().union(*sets) for sets in zip(*ranks, strict=True))
         wanted = subject.calls.choices.settle(_CHANGED, changed)
         for name in sorted(wanted if subject.is_reference else wanted | anywhere):
-            key, is_mine = f"trained buffer {name}", name in changed and not subject.ranks.replica
+            key, is_mine = f"trained buffer {name}", name in changed and (name in by_hand or not subject.ranks.replica)
             if name in pieces:
                 seen.elsewhere.add(key)
-            elif subject.ranks.replicas > 1 and name not in self._statistics:
+            elif subject.ranks.replicas > 1 and name not in self._statistics | by_hand:
                 # The unsplit model has the first replica's batch statistics, but no one replica's other buffers.
                 seen.values[key] = "changed" if subject.is_reference or name in anywhere else "unchanged"
             elif name in anywhere and not is_mine:

@@ -111,4 +111,5 @@ def _unravel(index: int, tensor: torch.Tensor) -> list[int]:
 
 
 def _at(position: list[int], own: torch.Tensor, wanted: torch.Tensor) -> str:
-    return f"at {position}: {own[tuple(position)].item():.8g} for {wanted[tuple(position)].item():.8g}"
+    theirs, right = (f"{each[tuple(position)].item():.8g}" for each in (own, wanted))
+    return f"at {position}, where your model gave {theirs}, and the unsplit one {right}"

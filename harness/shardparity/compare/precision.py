@@ -41,8 +41,13 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
         return model
     loaded = loaded_dtypes(model, dtype) if is_narrow else {}
     wide = {place: getattr(*place).to(own) for place, own in loaded.items() if own != dtype}
+    # `to` would drop the imaginary part of a table of rotations.
+    buffers = (((module, name), each) for module in model.modules() for name, each in module._buffers.items())
+    tables = {place: each for place, each in buffers if each is not None and each.is_complex()}
+    for module, name in tables:
+        module._buffers[name] = None
     model.to(dtype)
-    for (module, name), buffer in wide.items():
+    for (module, name), buffer in (wide | tables).items():
         module._buffers[name] = buffer
     if dtype == torch.float64 and hasattr(model, "set_experts_implementation"):
         # The fused expert kernels have no float64.

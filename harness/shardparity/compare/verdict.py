@@ -8,7 +8,7 @@ from shardparity.compare.baseline import Baseline
 from shardparity.compare.differences import compare
 from shardparity.compare.observation import Observation
 from shardparity.compare.own_parts import excuse_other_stages_caches, pool_heads
-from shardparity.config.call_kinds import how_to_skip, names_of, unkeyed
+from shardparity.config.call_kinds import how_to_do_without, how_to_skip, names_of, unkeyed
 from shardparity.config.plan import Plan
 from shardparity.results.result import Diagnosis, Failure, Finding, Outcome, Verdict, kind_of
 from shardparity.system.errors import some_of
@@ -70,7 +70,11 @@ def _compare(
         others = len({finding.value for finding in failed}) - 1
         outcome = Outcome.MISMATCH
         message = str(failed[0]) + (f" ({others} more value{'s' * (others > 1)} wrong)" if others else "")
-        message += how_to_skip(_kinds_to_blame(baseline.observation.calls, failed))
+        missing = [each.value for each in failed if each.message.startswith("is missing") and "states" in each.value]
+        is_about_those = failed[0].value in missing
+        message += how_to_do_without(missing * is_about_those) or how_to_skip(
+            _kinds_to_blame(baseline.observation.calls, failed)
+        )
     elif reason := lacking_evidence or _own_reason(observations) or _blindness(baseline, blind, answered=bool(ranks)):
         outcome, message = Outcome.INCONCLUSIVE, reason
     else:
@@ -156,6 +160,5 @@ def judge_device(on_cpu: Baseline, seen: Observation, device: str) -> Verdict:
     verdict = decide([Baseline(wanted, on_cpu.standards)], [own])
     if verdict.outcome is not Outcome.MISMATCH:
         return verdict
-    return verdict.model_copy(
-        update={"message": f"without any split, {device} differs from the CPU: {verdict.message}"}
-    )
+    message = verdict.message.replace("your model gave", f"{device} gave").replace("the unsplit one", "the CPU")
+    return verdict.model_copy(update={"message": f"without any split, {device} differs from the CPU: {message}"})

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,12 @@ from shardparity.system.errors import suggestion
 
 VARIED = "varied"
 """Stands for every kind that the usual calls do not have."""
+EXTRAS = "extras"
+"""Stands for all but a text, its mask, its positions and its labels, which a split for training may stop at."""
+_EXTRAS = (
+    "cache cached-chunk static-cache use_cache output_hidden_states output_attentions return_dict logits_to_keep "
+    "inputs_embeds input-gradient encoder_outputs encoder_hidden_states 4d-mask is_causal perm_mask head_mask switches"
+)
 _USUAL = ("sdpa", "eager", "cache")
 KINDS = (
     *("one-row", "few-rows", "many-rows"),
@@ -23,12 +30,13 @@ KINDS = (
 """An optional argument of the model is a kind too, under its own name."""
 TURNS = 4
 """In the quick profile, this many cases of a check share its varied calls out."""
+ADVICE_TO_SKIP = "; if the split is not meant for such calls, add --skip-calls"
 _SEPARATOR = " @ "
 
 
 def checked_kind(word: str) -> str:
     kind = word.lower().replace("_", "-")
-    if kind in (VARIED, *KINDS):
+    if kind in (VARIED, EXTRAS, *KINDS):
         return kind
     if not word.isidentifier():
         raise ValueError(f"'{word}' is no kind of call, and no argument's name; {suggestion(kind, KINDS)}")
@@ -36,7 +44,8 @@ def checked_kind(word: str) -> str:
 
 
 def is_skipped(kind: str, skipped: Collection[str]) -> bool:
-    return kind in skipped or (VARIED in skipped and kind not in _USUAL)
+    is_an_extra = EXTRAS in skipped and kind in _EXTRAS.split()
+    return kind in skipped or is_an_extra or (VARIED in skipped and kind not in _USUAL)
 
 
 def keyed(name: str, call: str) -> str:
@@ -58,7 +67,15 @@ def how_to_skip(kinds: Collection[str]) -> str:
     if not kinds:
         return ""
     fewer = " (or fewer of these)" if len(kinds) > 1 else ""
-    return f"; if the split is not meant for such calls, add --skip-calls {','.join(kinds)}{fewer}"
+    return f"{ADVICE_TO_SKIP} {','.join(kinds)}{fewer}"
+
+
+def how_to_do_without(missing: Collection[str]) -> str:
+    """For a twin that does not return these values."""
+    if any(re.search(r"hidden_states|attentions|^output\[", name) for name in missing):
+        return f"; if the split is meant to return no hidden states or cache, add --skip-calls {EXTRAS}"
+    is_a_cache = any(re.search("past_key_values|cache", name) for name in missing)
+    return "; if the split is meant to return no cache, add --skip-calls cache" if is_a_cache else ""
 
 
 def mark_call(folder: Path, rank: int, number: int, words: str, kinds: Collection[str]) -> None:

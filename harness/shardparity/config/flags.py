@@ -27,12 +27,15 @@ SELECTION_FLAGS = (
 )
 
 COMMON_FLAGS = (
-    Flag("parallelizer", "P", "builtin (the default), transformers, torch-tracer, deepspeed, or module:attribute."),
+    Flag(
+        "parallelizer", "P", "builtin (the default), transformers, torch-tracer, deepspeed, lightning, or module:name."
+    ),
     Flag("pp", "N", "Pipeline stages."),
     Flag("tp", "N", "Tensor-parallel ranks."),
     Flag("fsdp", "N", "Sharded data-parallel ranks."),
     Flag("dp", "N", "Replicas."),
     Flag("ep", "N", "Expert-parallel ranks."),
+    Flag("cp", "N", "Context-parallel ranks, for your own parallelizer. The same as --axis cp=N."),
     Flag("axis", "NAME=N", "A further mesh axis, for your own parallelizer.", repeatable=True),
     Flag("microbatches", "N", "Micro-batches a batch. The default is one a stage, for a transformers model."),
     Flag("layers_per_stage", "A,B", "Layers on each stage, where -1 shares out the rest."),
@@ -47,6 +50,10 @@ COMMON_FLAGS = (
     Flag("imports", "A,B", "Modules that register models, pipelined classes or policies."),
     Flag("checks", "A,B", "Such as forward, roundtrip, gradients, training, dropout, generate or checkpoint."),
     Flag("skip_calls", "A,B", "Kinds of call that the split is not meant for, such as one-row or inputs_embeds."),
+    Flag("length_multiple", "N", "Make only texts whose length N divides."),
+    Flag("rows_multiple", "N", "Make only calls whose rows N divides, as a pipeline's schedule may need."),
+    Flag("lora", "", "Add a LoRA adapter to the model, with peft."),
+    Flag("cover", "", "List the lines of your parallelizer that no call reached."),
     Flag("dtype", "D", "float32 (the default), bfloat16 or float16."),
     Flag("device", "D", "auto (the default), cpu, cuda, cuda:1 and so on."),
     Flag("hardware", "LABEL", "What reports call this machine. The default is the name of its devices."),

@@ -42,7 +42,7 @@ def finds_a_config() -> bool:
 
 
 def _overlay(settings: Settings, flags: dict[str, Any]) -> Settings:
-    plan = {name: flags.pop(name) for name in Plan.model_fields if name in flags}
+    plan = {name: flags.pop(name) for name in (*Plan.model_fields, "cp") if name in flags}
     if flags.pop("no_diagnosis", False):
         flags["diagnosis"] = False
     if "axis" in flags:

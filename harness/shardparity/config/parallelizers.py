@@ -18,6 +18,7 @@ SHIPPED = {
     "transformers": Shipped("shardparity.parallelizers.adapters.transformers:Transformers"),
     "torch-tracer": Shipped("shardparity.parallelizers.adapters.torch_tracer:TorchTracer"),
     "deepspeed": Shipped("shardparity.parallelizers.adapters.deepspeed:DeepSpeed"),
+    "lightning": Shipped("shardparity.parallelizers.adapters.lightning:Lightning"),
 }
 
 
@@ -35,6 +36,7 @@ class Abilities:
     """The pretrained classes of a registry, which a run takes where no model is named."""
     models: dict[str, bytes]
     """What its module and the imports have registered, pickled."""
+    states_multiples: bool = False
 
 
 def splits_as_it_loads(methods: frozenset[str]) -> bool:

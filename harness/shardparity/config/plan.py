@@ -1,6 +1,7 @@
 """How a model is to be split."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -45,6 +46,16 @@ class Plan(Section):
     inference: "Plan | None" = None
     """What differs for inference."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _cp_is_an_axis(cls, values: Any) -> Any:
+        if not (isinstance(values, Mapping) and "cp" in values and isinstance(values.get("axes", {}), Mapping)):
+            return values
+        if "cp" in values.get("axes", {}):
+            raise ValueError("cp is given twice, as a degree and as an axis; keep one")
+        others = {name: value for name, value in values.items() if name != "cp"}
+        return others | {"axes": {**values.get("axes", {}), "cp": values["cp"]}}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for name in self.axes:
@@ -74,6 +85,14 @@ class Plan(Section):
         """The mesh: each axis with a degree above 1, outermost first."""
         every = {axis: getattr(self, axis) for axis in AXES} | dict(sorted(self.axes.items()))
         return {axis: degree for axis, degree in every.items() if degree > 1}
+
+    @property
+    def further_axes(self) -> list[str]:
+        return [axis for axis in self.degrees if axis not in AXES]
+
+    @property
+    def cp(self) -> int:
+        return self.axes.get("cp", 1)
 
     @property
     def options(self) -> dict[str, Any]:

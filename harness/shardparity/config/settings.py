@@ -72,6 +72,10 @@ class Settings(Section):
     attention: Annotated[str, one_of(("eager", "sdpa"))] | None = None
     extra_outputs: bool = True
     skip_calls: Annotated[tuple[Annotated[str, AfterValidator(checked_kind)], ...], CommaSeparated] = ()
+    length_multiple: Integer = Field(1, ge=1, le=1024)
+    rows_multiple: Integer = Field(1, ge=1, le=64)
+    lora: bool = False
+    cover: bool = False
     seed: Integer = Field(0, ge=0, lt=2**32)
     timeout: Number = Field(600, gt=0, le=10**6)
     atol: Annotated[Number, Field(ge=0)] | None = None
@@ -116,7 +120,7 @@ class Settings(Section):
 
     @classmethod
     def _advice(cls, key: str, known: list[str]) -> str:
-        if key in Plan.model_fields:
+        if key in (*Plan.model_fields, "cp"):
             return f"did you mean 'plan.{key}'?"
         if key in Training.model_fields:
             return f"did you mean 'training.{key}'?"

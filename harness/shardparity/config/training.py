@@ -6,19 +6,21 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from shardparity.config.base import CommaSeparated, Integer, Number, Section, folded
+from shardparity.config.functions import function_or
 from shardparity.config.samples import Samples
 
 Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 
-
+ELEMENTWISE = ("adamw", "adam", "sgd")
 GENTLE = {"learning_rate": 1e-3, "eps": 1e-2}
 """In a narrow dtype, the usual steps part two runs so fast that most updates are blind."""
 
 
 class Training(Section):
-    optimizer: Annotated[Literal["adamw", "adam", "sgd"], BeforeValidator(folded)] = "adamw"
+    optimizer: Annotated[str, function_or(*ELEMENTWISE, "muon")] = "adamw"
+    after_step: Annotated[str, function_or()] | None = None
     learning_rate: Positive = 3e-3
     weight_decay: Number = Field(0.1, ge=0)
     betas: Annotated[tuple[Fraction, Fraction], CommaSeparated] = (0.9, 0.95)
@@ -51,6 +53,11 @@ class Training(Section):
     @property
     def changes(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
+
+    @property
+    def functions(self) -> list[str]:
+        """The user's own."""
+        return [name for name in (self.optimizer, self.after_step) if name and (":" in name or name.startswith("<"))]
 
     def rate_at(self, step: int) -> float:
         """`step` counts from 0. The rate reaches zero only after the last step, which could otherwise show nothing."""

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardparity.tensors.host import to_host
 from shardparity.tensors.locating import Original
-from shardparity.tensors.weights import Place, Shard, plain_name
+from shardparity.tensors.weights import Place, Shard, buffers_of, plain_name
 
 
 @dataclass
@@ -56,10 +56,10 @@ class Before:
         return _difference(own, wanted)
 
     def _changed_buffers(self, twin: nn.Module) -> Iterator[tuple[str, str]]:
-        for name, buffer in twin.named_buffers():
-            wanted = self._buffers.get(plain_name(name))
+        for name, buffer in buffers_of(twin).items():
+            wanted = self._buffers.get(name)
             if wanted is not None and wanted.shape == buffer.shape and (how := _difference(to_host(buffer), wanted)):
-                yield plain_name(name), how
+                yield name, how
 
 
 def changes_of(ranks: list[Inventory]) -> dict[str, str]:

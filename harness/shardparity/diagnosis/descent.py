@@ -3,6 +3,7 @@
 Nothing within a call that came out right is looked at, so a split may do as it likes there.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -11,10 +12,11 @@ import torch
 
 from shardparity.compare.patterns import Patterns, on_one_rank, patterns_of, sums_up
 from shardparity.config.plan import Plan
-from shardparity.diagnosis.matching import Match, Runs, best_match
+from shardparity.diagnosis.matching import Match, Runs, best_match, sequence_shard
 from shardparity.diagnosis.trace import Call, Episode, Side
 from shardparity.results.result import Diagnosis
-from shardparity.tensors.mesh import groups_of, lines_along
+from shardparity.tensors.mesh import groups_of, lines_along, place_along
+from shardparity.tensors.sequences import SequenceShard
 
 
 class Status(IntEnum):
@@ -60,6 +62,12 @@ class Descent:
     def __init__(self, reference: list[Runs], ranks: list[Episode], plan: Plan, dtype: torch.dtype) -> None:
         self._reference, self._ranks, self._plan, self._dtype = reference, ranks, plan, dtype
         self._judged: dict[tuple[Call, Side], tuple[Status, str, Match | None]] = {}
+        self._shards = [self._shard_of(rank) for rank in range(len(ranks))]
+
+    def _shard_of(self, rank: int) -> SequenceShard | None:
+        plan, own = self._plan, self._ranks[rank]
+        places = ((place_along(plan, axis, rank), plan.degrees[axis]) for axis in plan.further_axes)
+        return next(filter(None, (sequence_shard(self._reference, own, *place) for place in places)), None)
 
     def diagnose(self, direction: Direction) -> Diagnosis | None:
         found = (self._among(rank, own.roots, None, direction) for rank, own in enumerate(self._ranks))
@@ -152,17 +160,25 @@ class Descent:
 
     def _judge_tensor(self, rank: int, call: Call, key: tuple[Side, str]) -> tuple[Status, str, Match | None]:
         versions = [call.tensors[key] / scale for scale in self._scales(key[0])]
-        match = best_match(self._reference, call.path, key, versions, self._dtype)
-        if match is None:
+        match = best_match(self._reference, call.path, key, versions, self._dtype, self._shards[rank])
+        if match is None or self._is_a_stages_own(call, key):
             return Status.UNKNOWN, key[1], None
         if match.standard.accepts(match.own):
             return Status.RIGHT, key[1], match
         is_term = any(sums_up(match.standard, parts) for parts in self._groups(rank, call, key))
         return Status.PARTIAL if is_term else Status.WRONG, key[1], match
 
+    def _is_a_stages_own(self, call: Call, key: tuple[Side, str]) -> bool:
+        """A model that was cut down to a stage returns hidden states in place of its output."""
+        wholes = (root.tensors[key] for root in self._reference[0].plain.roots if key in root.tensors)
+        is_a_stage = self._plan.pp > 1 and not call.path
+        return is_a_stage and all(whole.shape[-1:] != call.tensors[key].shape[-1:] for whole in wholes)
+
     def _scales(self, side: Side) -> set[int]:
-        """Where replicas average their gradients, each first scales its own up by their number."""
-        return {1} if side in (Side.INPUT, Side.OUTPUT) else {1, self._plan.replicas}
+        """Where ranks average their gradients, each first scales its own up by their number."""
+        plan = self._plan
+        further = math.prod(plan.degrees[axis] for axis in plan.further_axes)
+        return {1} if side in (Side.INPUT, Side.OUTPUT) else {1, plan.replicas, plan.replicas * further}
 
     def _groups(self, rank: int, call: Call, key: tuple[Side, str]) -> Iterator[list[torch.Tensor]]:
         for ranks in groups_of(self._plan, rank):

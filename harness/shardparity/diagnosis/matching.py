@@ -12,6 +12,7 @@ from shardparity.compare.standard import Calibrated
 from shardparity.diagnosis.trace import Call, Episode, Side
 from shardparity.system.errors import UnavailableError
 from shardparity.tensors.contents import ordinary
+from shardparity.tensors.sequences import SequenceShard, possible_shards
 
 Select = Callable[[torch.Tensor], torch.Tensor]
 _MOST_PAIRS = 2**22
@@ -35,7 +36,12 @@ class Match:
 
 
 def best_match(
-    every: list[Runs], path: str, key: tuple[Side, str], versions: list[torch.Tensor], dtype: torch.dtype
+    every: list[Runs],
+    path: str,
+    key: tuple[Side, str],
+    versions: list[torch.Tensor],
+    dtype: torch.dtype,
+    shard: SequenceShard | None = None,
 ) -> Match | None:
     """Among all of the reference's calls of that module, since ranks may cut and order their calls as they like.
 
@@ -46,8 +52,8 @@ def best_match(
         for runs in every
         for call in runs.plain.calls.get(path, ())
         if (whole := call.tensors.get(key)) is not None
-        for own in (each.reshape(whole.shape) if each.numel() == whole.numel() else each for each in versions)
-        for select in _selections(own, whole)
+        for version in versions
+        for own, select in _cuts(version, whole, shard)
     ]
     if not candidates:
         return None
@@ -71,6 +77,46 @@ def best_match(
     return None if standard.is_blind else Match(standard, wanted, own)
 
 
+def sequence_shard(every: list[Runs], own: Episode, rank: int, ranks: int) -> SequenceShard | None:
+    """The positions that a rank works on, by the first tensor of which it has a part: mostly the embedded tokens."""
+    calls = sorted((each[0] for each in own.calls.values()), key=lambda call: call.end)
+    for call, key, tensor in [(each, *item) for each in calls for item in each.tensors.items()]:
+        theirs = (other.tensors.get(key) for runs in every for other in runs.plain.calls.get(call.path, ()))
+        fits = [
+            (_distance(part, select(whole)), shard)
+            for whole in theirs
+            if whole is not None and whole.ndim == tensor.ndim and len(axes := _differing(tensor, whole)) == 1
+            for shard in possible_shards(tensor.shape[axes[0]], whole.shape[axes[0]], rank, ranks)
+            for part, select in _cuts(tensor, whole, shard)
+        ]
+        if fits:
+            return min(fits, key=lambda each: each[0])[1]
+    return None
+
+
+def _cuts(own: torch.Tensor, whole: torch.Tensor, shard: SequenceShard | None) -> Iterator[tuple[torch.Tensor, Select]]:
+    """Along the sequence, a rank must have its own positions, and not just any that look alike."""
+    sizes = list(zip(own.shape, whole.shape, strict=False))
+    if shard is None or own.ndim != whole.ndim or (len(shard.positions), shard.length) not in sizes:
+        own = own.reshape(whole.shape) if own.numel() == whole.numel() else own
+        yield from ((own, select) for select in _selections(own, whole))
+        return
+    axis, real = sizes.index((len(shard.positions), shard.length)), shard.positions[shard.is_real]
+    own = own.index_select(axis, shard.is_real.nonzero()[:, 0])
+    # The unsplit model may have one row of positions for all.
+    rows = [part if size == 1 else -1 for part, size in zip(own.shape, whole.shape, strict=True)]
+
+    def along(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.index_select(axis, real).expand(rows)
+
+    for select in _selections(own, along(whole)):
+        yield own, lambda tensor, select=select: select(along(tensor))  # type: ignore[misc]
+
+
+def _differing(own: torch.Tensor, whole: torch.Tensor) -> list[int]:
+    return [axis for axis in range(own.ndim) if own.shape[axis] != whole.shape[axis]]
+
+
 def _counterpart(episode: Episode, call: Call, key: tuple[Side, str]) -> torch.Tensor | None:
     calls = episode.calls.get(call.path, [])
     return calls[call.number].tensors.get(key) if call.number < len(calls) else None
@@ -84,7 +130,7 @@ def _selections(own: torch.Tensor, whole: torch.Tensor) -> Iterator[Select]:
     """The ways that `own` may be cut from `whole`: along one axis by any rule, and along another as a run."""
     if own.ndim != whole.ndim or any(part > size for part, size in zip(own.shape, whole.shape, strict=True)):
         return
-    axes = [axis for axis in range(own.ndim) if own.shape[axis] != whole.shape[axis]]
+    axes = _differing(own, whole)
     if not axes:
         yield lambda tensor: tensor
     elif len(axes) == 1:

@@ -4,6 +4,7 @@ Weights are recognised by their contents, since a parallelizer may rename, wrap 
 """
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import nn
@@ -46,22 +47,23 @@ def holding_of(model: nn.Module) -> Holding:
     return holding
 
 
-def weigh(plan: Plan, whole: Holding, ranks: list[Holding]) -> tuple[Evidence, str | None]:
-    """The evidence, and what is lacking from it."""
+def weigh(plan: Plan, whole: Holding, ranks: list[Holding], shown: Collection[str] = ()) -> tuple[Evidence, str | None]:
+    """The evidence, and what is lacking from it. Along the axes that are `shown`, there is other evidence."""
     evidence = Evidence(
         whole_bytes=_bytes(whole), rank_bytes=[_bytes(rank) for rank in ranks], left_whole=_left_whole(whole, ranks)
     )
-    return evidence, _lack(plan, whole, ranks)
+    return evidence, _lack(plan, whole, ranks, shown)
 
 
-def _lack(plan: Plan, whole: Holding, ranks: list[Holding]) -> str | None:
+def _lack(plan: Plan, whole: Holding, ranks: list[Holding], shown: Collection[str]) -> str | None:
     weights = sum(held.elements for held in whole if held.bytes)
     if sum(_elements(rank) for rank in ranks) < weights * _LEAST_VISIBLE_SHARE:
         return "no split can be seen: the parallel model's parameters() list under half of the weights"
-    for axis in (axis for axis in plan.degrees if axis != "dp"):
+    for axis in (axis for axis in plan.degrees if axis not in ("dp", *shown)):
         if not any(_is_spread(whole, [ranks[rank] for rank in line]) for line in lines_along(plan, axis)):
             shares = ", ".join(f"{_bytes(rank) / max(_bytes(whole), 1):.0%}" for rank in ranks)
-            return f"nothing was split along {axis}: no weight matrix is shared out, and the ranks hold {shares}"
+            work = "every rank computes the same products, " * (axis in plan.further_axes)
+            return f"nothing was split along {axis}: {work}no weight matrix is shared out, and the ranks hold {shares}"
     return None
 
 

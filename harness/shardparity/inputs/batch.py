@@ -23,6 +23,8 @@ from shardparity.system.seeds import derive_seed
 ROWS = 5
 # Real weights cost far more a row. These are the fewest that are full, padded right and padded left.
 CHECKPOINT_ROWS = 3
+EXTRA_LENGTHS = (0, 3, 1, 4, 2)
+"""Of a stream's batches, in turn."""
 IGNORED = -100
 Arguments = dict[str, Any]
 _SUB_CONFIGS = {
@@ -52,6 +54,12 @@ class Batch:
     def rows(self) -> int:
         by_row = [value for name, value in self.inputs.items() if name not in self.flat]
         return len(next((leaf for leaf in tree_leaves(by_row) if isinstance(leaf, torch.Tensor) and leaf.ndim), ()))
+
+    def with_labels_apart(self) -> "Batch":
+        """A user's own inputs come with their labels among them."""
+        labels = {name: value for name, value in self.inputs.items() if name == "labels"}
+        inputs = {name: value for name, value in self.inputs.items() if name not in labels}
+        return replace(self, inputs=inputs, labels=labels | self.labels)
 
     def dealt(self, replica: int, replicas: int) -> "Batch":
         """One replica's rows. Replicas may get unequal numbers of them."""
@@ -121,7 +129,7 @@ class Request:
 
     @property
     def extra_length(self) -> int:
-        return 0 if self.recipe.fixed_length else (0, 3, 1, 4, 2)[self.number % 5]
+        return 0 if self.recipe.fixed_length else EXTRA_LENGTHS[self.number % len(EXTRA_LENGTHS)]
 
     def takes(self, name: str) -> bool:
         return name in self._parameters

@@ -5,14 +5,16 @@ variation, and nearly every pair of them. The plain ones come first, so that a f
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import nn
 
 from shardparity import compat
 from shardparity.cases.case import Case
+from shardparity.catalog.adapters import is_of_transformers
 from shardparity.catalog.attention import wants_an_eager_copy
+from shardparity.catalog.own_inputs import OwnInputs
 from shardparity.config.call_kinds import TURNS, VARIED, is_skipped
 from shardparity.inputs import arguments, reshaping, variations
 from shardparity.inputs.batch import Batch
@@ -43,7 +45,9 @@ class Call:
 
 
 class Calls:
-    def __init__(self, case: Case, rows: Sequence[Row], model: nn.Module, batch: Batch) -> None:
+    def __init__(
+        self, case: Case, rows: Sequence[Row], model: nn.Module, batch: Batch, own: OwnInputs | None = None
+    ) -> None:
         """In training, replicas are dealt the rows of every call but the long one. Any other call, each makes whole."""
         check, spec, settings, turn = case.traits, case.spec, case.settings, case.turn
         self.made: list[Call] = []
@@ -51,12 +55,9 @@ class Calls:
         self._applied: dict[str, list[Variation]] = {}
         if not rows or VARIED in settings.skip_calls:
             return
-        # A user's own inputs come with their labels among them.
-        labels = {name: value for name, value in batch.inputs.items() if name == "labels"}
-        inputs = {name: value for name, value in batch.inputs.items() if name not in labels}
-        batch = replace(batch, inputs=inputs, labels=labels | batch.labels)
+        batch, self._deals_every_call = batch.with_labels_apart(), settings.rows_multiple > 1
         self._signature = Signature(model, spec, batch, case.plan.replicas if check.trains else 1)
-        self._sizes, self._routes = Sizes(self._signature), routes(model)
+        self._sizes, self._routes = Sizes(self._signature, settings, own), routes(model)
         self._unpadded = reshaping.with_length(batch, self._signature.tokens)
         self._attention = compat.attention_implementation(model)
         self._skipped = {
@@ -65,6 +66,8 @@ class Calls:
         }
         self._skipped |= set() if settings.extra_outputs else {"output_hidden_states", "output_attentions"}
         self._skipped |= {"autocast"} if settings.dtype == "float32" else set()
+        # A schedule for a plain module is written around the very arguments that came with it.
+        self._skipped |= {"defaults", "no-labels"} if case.has_own_schedule and not is_of_transformers(model) else set()
         # Neighbours mostly need the same split, and each further split costs more than its calls.
         for row in rows if turn is None else rows[turn * len(rows) // TURNS : (turn + 1) * len(rows) // TURNS]:
             self._add(row)
@@ -86,8 +89,10 @@ class Calls:
 
     def _add(self, row: Row) -> None:
         signature, names = self._signature, row.variations.split()
-        rows = variations.rows(self._sizes, row.rows, signature.replicas if row.tokens < LONG else 1)
-        wanted = [rows, variations.length(self._sizes, row.tokens, is_even="even" in names)]
+        replicas = signature.replicas if row.tokens < LONG or self._deals_every_call else 1
+        length = variations.length(self._sizes, row.tokens, self._sizes.rows(row.rows) * replicas, "even" in names)
+        wanted = [variations.rows(self._sizes, row.rows, replicas), length]
+        names = [name for name in names if not is_skipped(name, self._skipped)]
         wanted += [each for name in names if name != "even" for each in variations.named(signature, name)]
         call = self._call(wanted)
         if call is None or (row.purpose and row.purpose not in call.kinds):

@@ -18,7 +18,7 @@ from shardparity.catalog.classes import task_of
 from shardparity.catalog.copying import copy_of
 from shardparity.config.samples import Samples
 from shardparity.inputs import audio, effect, image, others, placeholders, regions, series, text
-from shardparity.inputs.batch import CHECKPOINT_ROWS, IGNORED, ROWS, Arguments, Batch, Form, Request, kind_of_batch
+from shardparity.inputs.batch import IGNORED, ROWS, Arguments, Batch, Form, Request, kind_of_batch
 from shardparity.inputs.labels import make_labels
 from shardparity.inputs.processors import Processors
 from shardparity.system.errors import PlanError, UnavailableError, UsageError, one_line, some_of
@@ -45,13 +45,10 @@ def make_batch(
     spec: ModelSpec,
     seed: int = 0,
     samples: Samples | None = None,
-    replicas: int = 1,
-    rows: int | None = None,
+    rows: int = ROWS,
     number: int = 0,
 ) -> Batch:
-    """`rows` are for each replica. `number` says which batch of a stream it is."""
-    # By default, two rows for each replica and one more, so that they get unequal numbers.
-    rows = rows * replicas if rows else max(CHECKPOINT_ROWS if spec.is_checkpoint else ROWS, 2 * replicas + 1)
+    """`number` says which batch of a stream it is."""
     request = Request(model, spec.task, seed + number, rows, number, spec.recipes)
     real = Processors(request, spec, samples or Samples()) if spec.is_checkpoint else None
     if model not in _ways:

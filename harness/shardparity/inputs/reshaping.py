@@ -8,8 +8,6 @@ import torch.nn.functional as F
 
 from shardparity.inputs.batch import IGNORED, Arguments, Batch, ragged_mask
 
-USUAL_LENGTH = 13
-"""The length in tokens that a batch's own sound or picture stands for."""
 # These run along something else, whatever their shapes happen to be.
 _NOT_BY_TOKEN = ("visual_", "entity_", "pixel_", "image_", "input_features", "input_values", "obj_", "qformer_")
 
@@ -29,7 +27,7 @@ def with_length(batch: Batch, tokens: Tokens, source: int | None = None, target:
         if (ids := _ids(batch, prefix)) is not None:
             least = ids.shape[-1] if _has_placeholders(ids, tokens) else 1
             shape = (ids.numel() // ids.shape[-1], max(least, length or ids.shape[-1]))
-            batch = _rearranged(batch, prefix, torch.ones(shape, dtype=torch.long), tokens)
+            batch = rearranged(batch, prefix, torch.ones(shape, dtype=torch.long), tokens)
     return batch
 
 
@@ -48,7 +46,7 @@ def padded(batch: Batch, tokens: Tokens, side: str) -> Batch | None:
             mask = uneven_mask(ids.numel() // length, length)
             if _has_placeholders(ids, tokens):
                 mask = F.pad(mask[:, -3:], (length, 0), value=1)
-            batch = _rearranged(batch, prefix, mask.flip(1) if side == "left" and not prefix else mask, tokens)
+            batch = rearranged(batch, prefix, mask.flip(1) if side == "left" and not prefix else mask, tokens)
     return batch
 
 
@@ -132,7 +130,7 @@ def _series_name(batch: Batch) -> str | None:
     return None
 
 
-def _rearranged(batch: Batch, prefix: str, mask: torch.Tensor, tokens: Tokens) -> Batch:
+def rearranged(batch: Batch, prefix: str, mask: torch.Tensor, tokens: Tokens) -> Batch:
     """Lays each row's real tokens over the ones of `mask`, and does the same to all that goes with them."""
     ids = batch.inputs[f"{prefix}input_ids"]
     real = _fitting(batch.inputs.get(f"{prefix}attention_mask"), ids.shape).flatten(0, -2)

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from shardparity.cases.spec import ModelSpec
+from shardparity.catalog.adapters import base_of
 from shardparity.inputs import reshaping, text
 from shardparity.inputs.batch import Batch, Request
 
@@ -19,6 +20,7 @@ _POSITION_LIMITS = ("max_position_embeddings", "max_encoder_position_embeddings"
 class Signature:
     def __init__(self, model: nn.Module, spec: ModelSpec, usual: Batch, replicas: int = 1) -> None:
         """`replicas` are dealt the rows of a call."""
+        model = base_of(model)
         self.model, self.task, self.usual, self.replicas = model, spec.task, usual, replicas
         self.parameters = inspect.signature(model.forward).parameters
         has_config = isinstance(getattr(model, "config", None), PretrainedConfig)

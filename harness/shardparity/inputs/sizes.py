@@ -1,13 +1,18 @@
 """How many rows and tokens a call gets, within what the model takes and what it may cost."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 
 from shardparity import compat
 from shardparity.cases.spec import Task
+from shardparity.catalog.own_inputs import USUAL_LENGTH, OwnInputs
+from shardparity.config.settings import Settings
 from shardparity.inputs import reshaping
 from shardparity.inputs.batch import Batch
+from shardparity.inputs.multiples import round_down, round_up
 from shardparity.inputs.signature import Signature, is_float
+from shardparity.system.errors import UsageError
 
 # Each is a little over a size at which code is known to change its way, and a multiple of 128.
 MEDIUM, LONG, VERY_LONG = 384, 1152, 2176
@@ -31,8 +36,8 @@ class _Limits:
 
 
 class Sizes:
-    def __init__(self, signature: Signature) -> None:
-        self._signature = signature
+    def __init__(self, signature: Signature, settings: Settings, own: OwnInputs | None) -> None:
+        self._signature, self._settings, self._own = signature, settings, own if own and own.can_vary else None
         self.is_large = sum(weight.numel() for weight in signature.model.parameters()) > _LARGE_MODEL
         """Real weights cost a thousand times more a token than tiny ones."""
         has_a_bias = any("relative_attention_bias" in name for name, _ in signature.model.named_parameters())
@@ -48,30 +53,49 @@ class Sizes:
             self._limits = _Limits(rows, tokens=VERY_LONG, scale=math.inf if floats < 2**15 else 1.5)
 
     def rows(self, wanted: int) -> int:
-        return 1 if self._has_dear_rows and wanted < MANY_ROWS else min(wanted, self._limits.rows)
+        count = 1 if self._has_dear_rows and wanted < MANY_ROWS else min(wanted, self._limits.rows)
+        return round_up(count, self._settings.rows_multiple)
 
     def length(self, wanted: int) -> int:
         count = wanted if self._is_fused else _WITHOUT_FUSION.get(wanted, wanted)
         # Each choice is a row of its own.
-        return count // 3 if self._signature.task is Task.MULTIPLE_CHOICE and count >= MEDIUM else count
+        count = count // 3 if self._signature.task is Task.MULTIPLE_CHOICE and count >= MEDIUM else count
+        return round_up(count, self._settings.length_multiple)
+
+    def words(self, count: int, rows: int) -> str:
+        """Empty where the inputs themselves say how long they are."""
+        return f"length {self._within_limits(count, rows)}" if self._own else ""
+
+    def _within_limits(self, count: int, rows: int) -> int:
+        signature = self._signature
+        most = max(1, self._limits.tokens * signature.replicas // max(signature.replicas, rows))
+        return round_down(min(count, most, signature.position_limit or count), self._settings.length_multiple)
 
     def with_length(self, batch: Batch, count: int, is_even: bool) -> Batch | None:
         """Sound and pictures grow and shrink with it. Unless `is_even`, a decoder's target is about half as long."""
-        signature = self._signature
-        most = max(1, self._limits.tokens * signature.replicas // max(signature.replicas, batch.rows))
-        source = min(count, most, signature.position_limit or count)
+        signature, source = self._signature, self._within_limits(count, batch.rows)
+        if self._own:
+            return self._own_batch(self._own, batch.rows, source)
         is_even = is_even and (self._is_fused or count < MEDIUM)
         target = source if is_even or count == 1 or "input_ids" not in batch.inputs else source // 2 + 2
-        resized = reshaping.with_length(batch, signature.tokens, source, target)
+        resized = reshaping.with_length(
+            batch, signature.tokens, source, round_up(target, self._settings.length_multiple)
+        )
         resized = self._with_picture(resized, count) or self._with_sound(resized, count) or resized
         return resized if reshaping.lengths_of(resized.inputs) else None
+
+    def _own_batch(self, own: OwnInputs, rows: int, length: int) -> Batch | None:
+        """None if the user's function does not make such inputs."""
+        with contextlib.suppress(UsageError):
+            return Batch(own.arguments(rows, length, self._settings.seed)).with_labels_apart()
+        return None
 
     def _with_picture(self, batch: Batch, count: int) -> Batch | None:
         if not reshaping.has_pictures(batch):
             return None
         patch, area = self._signature.setting("patch_size", of="image"), batch.inputs["pixel_values"].shape[-2:].numel()
         most = max(1.5, _MOST_PATCHES * patch**2 / area) if type(patch) is int and self._is_fused else 16
-        factor = min(max(count / reshaping.USUAL_LENGTH, 0.3), most, self._limits.scale)
+        factor = min(max(count / USUAL_LENGTH, 0.3), most, self._limits.scale)
         takes_any_grid = type(patch) is int and self._signature.takes("interpolate_pos_encoding")
         resized = reshaping.with_picture_size(batch, factor, patch if takes_any_grid else None)
         return self._signature.adding(resized, interpolate_pos_encoding=True) or resized
@@ -79,7 +103,7 @@ class Sizes:
     def _with_sound(self, batch: Batch, count: int) -> Batch | None:
         unit, samples = self._signature.setting("inputs_to_logits_ratio", of="audio"), batch.inputs.get("input_values")
         if type(unit) is not int or samples is None:
-            return reshaping.with_duration(batch, min(max(count / reshaping.USUAL_LENGTH, 0.6), 40, self._limits.scale))
+            return reshaping.with_duration(batch, min(max(count / USUAL_LENGTH, 0.6), 40, self._limits.scale))
         frames = min(max(count, _FEWEST_FRAMES), _MOST_FRAMES)
         # Most of a further frame makes up for what the convolutions cut off.
         resized = reshaping.with_duration(batch, min((frames * unit + unit - 1) / samples.shape[1], self._limits.scale))

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardparity.catalog.copying import copy_of
 from shardparity.inputs.batch import Batch
+from shardparity.tensors.calling import call_with
 
 # Of the scores' spread. In float32, rounding moves a score by about a tenth of this.
 _LEAST_MARGIN = 1e-5
@@ -29,7 +30,7 @@ def has_a_near_tie(model: nn.Module, batch: Batch) -> bool:
     with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
         model, arguments = copy_of(model), batch.to(torch.device("cpu"), torch.float32).labelled
         with margins:
-            model(**arguments)
+            call_with(model, arguments)
     return margins.least < _LEAST_MARGIN
 
 

@@ -40,10 +40,10 @@ def rows(sizes: Sizes, wanted: int, replicas: int) -> Variation:
     )
 
 
-def length(sizes: Sizes, wanted: int, is_even: bool) -> Variation:
+def length(sizes: Sizes, wanted: int, rows: int, is_even: bool) -> Variation:
     count = sizes.length(wanted)
     kind = "one-token" if count == 1 else "short" if count < 100 else "long"
-    return Variation(kind, "", partial(sizes.with_length, count=count, is_even=is_even))
+    return Variation(kind, sizes.words(count, rows), partial(sizes.with_length, count=count, is_even=is_even))
 
 
 def named(signature: Signature, name: str) -> list[Variation]:

@@ -62,12 +62,12 @@ class PlainFunction:
     """A `function(model, mesh) -> model` as a Parallelizer."""
 
     def __init__(self, function: Callable[..., nn.Module]) -> None:
-        self._function = function
+        self.function = function
 
     def parallelize(self, model: nn.Module, context: Context) -> nn.Module:
         try:
-            inspect.signature(self._function).bind(model, context.mesh, **context.options)
+            inspect.signature(self.function).bind(model, context.mesh, **context.options)
         except TypeError as error:
             call = ", ".join(["model", "mesh", *(f"{name}=..." for name in context.options)])
             raise UsageError(f"the parallelizer cannot be called with ({call}): {error}; make the two agree") from None
-        return self._function(model, context.mesh, **context.options)
+        return self.function(model, context.mesh, **context.options)

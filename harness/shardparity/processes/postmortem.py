@@ -11,6 +11,7 @@ from shardparity.results.result import Outcome
 from shardparity.system.errors import UnavailableError, UnsupportedError, some_of
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)')
+_RAISED_IN = re.compile(r'File ".+", line \d+')
 _ECHO = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _SHOWN_FRAMES = 12
 _SHOWN_OUTPUT = 2000
@@ -110,6 +111,11 @@ def explain(fates: list[Fate], timeout: float) -> JobFailedError:
     opening = f"{cause.name} {cause.standing}" if cause else f"no answer within {timeout:g} s"
     message = "; ".join([opening, *(f"{some_of(names)} {standing}" for standing, names in alike.items())])
     shown = ([cause] if cause else []) + [fate for fate in others if fate.name not in echoes]
+    # Ranks that raise in one place differ at most in their numbers, which the message has.
+    places = {
+        str(_RAISED_IN.findall(fate.raised.traceback)) if fate.raised else fate.name: fate for fate in reversed(shown)
+    }
+    shown = [fate for fate in shown if any(fate is each for each in places.values())]
     outcome = Outcome.ERROR if cause else Outcome.TIMEOUT
     return JobFailedError(outcome, message, "\n".join(filter(None, map(_details, shown))))
 

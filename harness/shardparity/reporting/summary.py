@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardparity.cases.case import Case
-from shardparity.reporting import text
+from shardparity.reporting import text, unreached
 from shardparity.reporting.text import escape_terminal, explanation, headline, model_label, outcome_label, say
 from shardparity.results.expectations import Expectations
 from shardparity.results.result import Outcome, Result
@@ -33,10 +33,14 @@ def print_summary(console: Console, run: Run, expectations: Expectations, explai
     if any(result.ratio is not None for result in results):
         console.print("A figure is the worst ratio of error to noise (or to the allclose tolerance).", style="dim")
     _print_remarks(console, results)
-    for result in results:
-        if explain_failures and not result.expected:
-            say(console, f"\n{outcome_label(result)}: {headline(result)}", colour(result))
-            say(console, "  " + explanation(result).replace("\n", "\n  "))
+    for line in unreached.describe(result.unreached for result in results):
+        say(console, line)
+    shown: dict[str, Result] = {}
+    for result in (result for result in results if explain_failures and not result.expected):
+        if (first := shown.setdefault(result.details, result)) is not result and result.details:
+            result = result.model_copy(update={"details": f"the traceback is that of {headline(first)}"})
+        say(console, f"\n{outcome_label(result)}: {headline(result)}", colour(result))
+        say(console, "  " + explanation(result).replace("\n", "\n  "))
     print_ending(console, run, expectations)
 
 

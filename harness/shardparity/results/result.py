@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, NamedTuple
@@ -10,7 +11,7 @@ from pydantic import AfterValidator, BaseModel
 
 from shardparity.cases.case import Case
 from shardparity.cases.command import command_for
-from shardparity.config.call_kinds import NO_CALL, MarkedCall, keyed, unkeyed
+from shardparity.config.call_kinds import NO_CALL, MarkedCall, how_to_do_without, keyed, unkeyed
 
 AUDIT = "audit"
 """The `source` of an audit's results."""
@@ -33,6 +34,22 @@ class Outcome(StrEnum):
 Finite = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
 # An exception's text may hold lone surrogates, which no UTF-8 file can.
 Text = Annotated[str, AfterValidator(lambda text: text.encode(errors="backslashreplace").decode())]
+
+
+Unreached = dict[str, dict[str, list[int]]]
+"""Lines, by file and by function. A function that was never called has a 0 before its own."""
+
+
+def unreached_by_all(runs: Sequence[Unreached]) -> Unreached:
+    """A run that does not list a file reached nothing in it."""
+    found: Unreached = {}
+    for file in {file for run in runs for file in run}:
+        first, *others = (run[file] for run in runs if file in run)
+        left = {
+            name: set(lines).intersection(*(each.get(name, ()) for each in others)) for name, lines in first.items()
+        }
+        found[file] = {name: sorted(lines) for name, lines in left.items() if any(lines)}
+    return found
 
 
 def kind_of(value: str) -> str:
@@ -135,6 +152,8 @@ class Verdict(BaseModel):
     """Those that were made, in words."""
     calls_left_out: dict[Text, Text] = {}
     """Those that the unsplit model cannot make, and why."""
+    unreached: Unreached | None = None
+    """With `--cover`."""
     notes: list[Text] = []
     details: Text = ""
     """Tracebacks, stacks and output of the ranks."""
@@ -217,7 +236,9 @@ class Failure:
 
     def verdict(self, so_far: Verdict | None = None) -> Verdict:
         """What differed before the ranks failed is reported too, so that one fault does not mask another."""
-        own = Verdict(outcome=self.outcome, message=f"{self.message}{self.call}", details=self.details)
+        advice = how_to_do_without([self.missing.value]) if self.missing and self.call.is_varied else ""
+        place = f" [call: {self.call.words}]{advice}" if advice else self.call
+        own = Verdict(outcome=self.outcome, message=f"{self.message}{place}", details=self.details)
         if self.missing:
             known = so_far or own
             return known.model_copy(

@@ -3,8 +3,9 @@
 import json
 import pickle
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count, cycle, groupby
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from shardparity.config.own_models import Described
 from shardparity.config.parallelizers import Abilities, is_trusted
 from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
-from shardparity.config.training import Training
+from shardparity.config.training import ELEMENTWISE, Training
 from shardparity.system.errors import UsageError, nearest, suggestion
 from shardparity.system.files import read_fixture
 
@@ -42,8 +43,16 @@ class Selection:
 
 
 class Matrix:
-    def __init__(self, settings: Settings, catalog: "CatalogWorker", abilities: Abilities) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: "CatalogWorker",
+        abilities: Abilities,
+        stated: Callable[[Plan], dict[str, int]],
+    ) -> None:
+        """`stated` gives what the parallelizer says that rows and lengths must be multiples of."""
         self._settings, self._catalog, self._abilities = settings, catalog, abilities
+        self._stated = cache(stated)
         described = {name: pickle.dumps(Described(table)) for name, table in settings.own_models.items()}
         self._own_models = abilities.models | settings.objects.models | described
         supported = [name for name in CHECKS if name not in abilities.unsupported_checks]
@@ -164,11 +173,18 @@ class Matrix:
         # A check that was asked for keeps its case, to be counted as a skip and to say why.
         if not (settings.checks and is_named):
             pairs = [(spec, check) for spec, check in pairs if self._applies(check, spec)] or pairs
-        return [
+        cases = [
             Case(spec, _fitted(chosen, check, settings.training), check, options, settings, self._abilities.methods)
             for spec, check in pairs
             for chosen in CHECKS[check].plans(plan)
         ]
+        return list(map(self._as_stated, cases)) if self._abilities.states_multiples else cases
+
+    def _as_stated(self, case: Case) -> Case:
+        """A setting wins over what the parallelizer states."""
+        own = self._settings.model_fields_set
+        stated = {name: value for name, value in self._stated(case.plan).items() if name not in own}
+        return replace(case, settings=case.settings.model_copy(update=stated))
 
 
 def _taking_turns(cases: list[Case]) -> list[Case]:
@@ -179,7 +195,8 @@ def _taking_turns(cases: list[Case]) -> list[Case]:
 
 def with_recipes(specs: Sequence[ModelSpec], settings: Settings) -> list[ModelSpec]:
     tables = {name: recipe.model_dump(mode="json", exclude_unset=True) for name, recipe in settings.recipes.items()}
-    return [replace(spec, recipes=json.dumps(tables, sort_keys=True) if tables else "") for spec in specs]
+    recipes = json.dumps(tables, sort_keys=True) if tables else ""
+    return [replace(spec, recipes=recipes, has_lora=settings.lora) for spec in specs]
 
 
 def validate(settings: Settings) -> None:
@@ -191,6 +208,10 @@ def validate(settings: Settings) -> None:
         raise UsageError("--durations balances shards; add --shard I/N, or drop it")
     if settings.resume and settings.failed_in:
         raise UsageError("--resume keeps a run's failures, and --failed-in runs them again; give one of them")
+    if settings.training.zero in (1, 2) and settings.training.optimizer not in ELEMENTWISE:
+        raise UsageError(
+            f"training.zero works with {', '.join(ELEMENTWISE)}; let your optimizer share its own state out"
+        )
     if settings.shrink and settings.layers:
         raise UsageError("--shrink has no real weights, and --layers keeps some; give one of them")
     if settings.plan.names_mesh:

@@ -1,6 +1,8 @@
 """Takes one case from the unsplit model, through the ranks, to its result."""
 
 import contextlib
+import math
+import re
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 SETUP_SECONDS = 3600
 # Nor is importing a large library, but that must not hang for an hour.
 IMPORT_SECONDS = 120
+_ABOUT_SHAPES = re.compile(r"divis|multiple|shape|size|length|seq|AssertionError", re.IGNORECASE)
 LEAST_RANK_BYTES = 100 * 2**20
 
 
@@ -48,7 +51,7 @@ class Runner:
         self._registering = registering_modules()
         self._setup_seconds = max(SETUP_SECONDS, settings.timeout)
         # Warm ranks cannot undo a third party's patches, so its code runs only in processes forked for it.
-        has_other_code = settings.imports or self._registering or settings.hub_kernels
+        has_other_code = settings.imports or self._registering or settings.hub_kernels or settings.training.functions
         self._trusted = (trusted or is_trusted(settings.parallelizer)) and not has_other_code
         self.sources = Sources()
         self._references = References(cluster.launch.device if cluster else None, self._setup_seconds, self.sources)
@@ -85,6 +88,9 @@ class Runner:
     @cached_property
     def abilities(self) -> Abilities:
         return self._ask_parallelizer(lambda worker: worker.abilities(self._settings.parallelizer))
+
+    def multiples(self, plan: Plan) -> dict[str, int]:
+        return self._ask_parallelizer(lambda worker: worker.multiples(plan))
 
     def run(self, case: Case) -> Result:
         began = time.monotonic()
@@ -217,9 +223,19 @@ class Runner:
                 self._ranks.close()
 
 
+def _about_multiples(case: Case, error: JobFailedError) -> str:
+    """A split along the sequence mostly takes only some lengths, and the usual one is odd."""
+    degree = math.prod(case.plan.degrees[axis] for axis in case.plan.further_axes) * case.plan.tp
+    is_open = degree > 1 and case.settings.length_multiple == 1 and not is_trusted(case.settings.parallelizer)
+    if not (is_open and _ABOUT_SHAPES.search(str(error) + error.details * ("SIGABRT" in str(error)))):
+        return ""
+    return f". If the split takes only some lengths, add --length-multiple {degree}, or {2 * degree} for zigzag order"
+
+
 def _failure(case: Case, error: Exception, call: MarkedCall = NO_CALL) -> Failure:
     if isinstance(error, JobFailedError):
-        return Failure(error.outcome, str(error), error.details, call=call)
+        advice = "" if call.is_varied else _about_multiples(case, error)
+        return Failure(error.outcome, f"{error}{advice}", error.details, call=call)
     if isinstance(error, MissingError):
         missing = Finding(value=error.value, rank=error.rank, message=error.message)
         return Failure(Outcome.MISMATCH, str(missing), missing=missing, call=call)

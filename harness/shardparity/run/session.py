@@ -53,7 +53,7 @@ class Session:
         _ = self.environment
         with _setting_up():
             self._check_recipes()
-            matrix = Matrix(self.settings, self.catalog, self._runner.abilities)
+            matrix = Matrix(self.settings, self.catalog, self._runner.abilities, self._runner.multiples)
             selection = matrix.for_run() if model is None else matrix.for_model(model, class_name)
             if self.settings.shard and model is None:
                 seconds = durations_in(self.settings.durations) if self.settings.durations else {}

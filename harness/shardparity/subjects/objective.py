@@ -4,20 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardparity.catalog.own_inputs import OwnLoss
 from shardparity.compare.padding import padded_positions
-from shardparity.system.errors import UnsupportedError
+from shardparity.system.errors import UnsupportedError, UsageError
+from shardparity.tensors.calling import Target
 from shardparity.tensors.contents import MASK_MAGNITUDE
 from shardparity.tensors.host import full_tensor
 
 
-def objective(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
-    """The model's own loss. Without one, a mean over the rows that every float output counts in."""
+def objective(output: Any, inputs: Mapping[str, Any], own_loss: OwnLoss | None = None) -> torch.Tensor:
+    """The user's loss, or the model's own. Without either, a mean over the rows that every float output counts in."""
     if output is None:
         raise UnsupportedError(
             "this pipeline answers on its last stage alone, so it can be trained by a trainer() only"
         )
+    if own_loss and (targets := [value for name, value in inputs.items() if isinstance(name, Target)]):
+        whole = tree_map_only(DTensor, full_tensor, output) if DTensor in map(type, tree_leaves(output)) else output
+        return _one_number(own_loss(whole, *targets))
     if (loss := loss_in(output, inputs)) is not None:
         return full_tensor(loss).sum()
     fields = output if isinstance(output, Mapping) else {"": output}
@@ -30,8 +36,22 @@ def objective(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
 def loss_in(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor | None:
     if inputs.get("return_dict") is False and isinstance(output, tuple):
         return next((first for first in output[:1] if _is_float(first) and not first.ndim), None)
-    loss = output.get("loss") if isinstance(output, Mapping) else None
-    return loss if isinstance(loss, torch.Tensor) else None
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, torch.Tensor) or isinstance(output, Mapping):
+        return loss if isinstance(loss, torch.Tensor) else None
+    # A plain module returns its loss alone or in a tuple, where further numbers may be further terms.
+    parts = output if isinstance(output, tuple | list) else [output]
+    numbers = [full_tensor(each) for each in parts if _is_float(each) and not each.ndim]
+    return sum(numbers[1:], numbers[0]) if numbers else None
+
+
+def _one_number(loss: Any) -> torch.Tensor:
+    if not (_is_float(loss) and loss.numel() == 1):
+        found = (
+            f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+        )
+        raise UsageError(f"the loss function returned {found}; return the mean, as a tensor")
+    return torch.sum(loss)
 
 
 def _is_float(value: Any) -> bool:

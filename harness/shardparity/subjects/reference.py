@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from shardparity.catalog.copying import copy_of
 from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.config.plan import Plan
+from shardparity.config.training import Training
 from shardparity.inputs.batch import Batch
 from shardparity.subjects.choices import Choice
 from shardparity.subjects.objective import objective
@@ -67,7 +69,7 @@ class ReferenceSubject(Subject):
 
 def _examine(subject: Subject, model: nn.Module) -> list[str]:
     """The reference is always given the twin's micro-batches. Where that changes nothing, it stands for the whole."""
-    trainer = PlainTrainer(copy_of(model), subject.settings.training, None, objective)
+    trainer = PlainTrainer(copy_of(model), Training(), None, partial(objective, own_loss=subject.loss))
 
     def loss(parts: int, seed: int) -> float:
         batch: Batch = subject.fresh_batch()

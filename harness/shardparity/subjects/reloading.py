@@ -15,7 +15,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardparity import compat
-from shardparity.catalog.copying import move
+from shardparity.catalog.adapters import is_adapted, is_of_the_adapter
+from shardparity.catalog.copying import copy_of, move
 from shardparity.catalog.determinism import copy_determinism
 from shardparity.compare.precision import cast
 from shardparity.parallelizers.training.merged import own_buffers, pretrained_within
@@ -78,6 +79,8 @@ def _from_pretrained(model: Any, folder: Path, **settings: Any) -> nn.Module:
 
 def lost_by_from_pretrained(like: Any, folder: Path, saved: dict[str, Any], must_load: bool = False) -> str:
     try:
+        if is_adapted(like):
+            return _lost_of_the_adapter(like, folder, saved)
         loaded, report = type(like).from_pretrained(folder, output_loading_info=True)
     except Exception as error:
         if must_load:
@@ -91,6 +94,18 @@ def lost_by_from_pretrained(like: Any, folder: Path, saved: dict[str, Any], must
     lost += [name for name, value in _settings(like).items() if settings.get(name) != value]
     lost += [f"the tie of {name}" for name in _tied(like) ^ _tied(loaded)]
     return some_of(sorted(lost))
+
+
+def _lost_of_the_adapter(like: Any, folder: Path, saved: dict[str, Any]) -> str:
+    import peft
+
+    with torch.random.fork_rng(devices=[]):
+        loaded = peft.PeftModel.from_pretrained(
+            copy_of(like).cpu().unload(), folder, like.active_adapter, torch_device="cpu"
+        )
+    own = {name: {digest(each)} for name, each in loaded.named_parameters() if is_of_the_adapter(loaded, name)}
+    names = (name for name, _ in like.named_parameters() if is_of_the_adapter(like, name))
+    return some_of([name for name in names if own.get(name) != saved.get(f"weight of {name}")])
 
 
 def _settings(model: Any) -> dict[str, str]:

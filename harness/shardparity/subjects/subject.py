@@ -15,6 +15,7 @@ from shardparity import compat
 from shardparity.cases.case import Case
 from shardparity.catalog.attention import wants_an_eager_copy, with_eager_attention
 from shardparity.catalog.determinism import for_training
+from shardparity.catalog.own_inputs import OwnLoss
 from shardparity.compare.precision import comparable
 from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
@@ -44,6 +45,8 @@ class Subject(ABC):
     """This replica's rows."""
     stream: list[Batch]
     """The batches to train on, with the rows of all replicas."""
+    loss: OwnLoss | None
+    """The user's own, if the model came with one."""
     ranks: Ranks
     calls: CallLog
     arithmetic: Callable[[], Mode]
@@ -55,6 +58,10 @@ class Subject(ABC):
     """It is the reference's float64 run or a nudged one, of which only the floats count."""
     _mode: Mode = field(default_factory=contextlib.nullcontext)
     _pass: str = ""
+
+    def __post_init__(self) -> None:
+        # A split may put an attention of its own in its place.
+        self._attention = compat.attention_implementation(self.model)
 
     @abstractmethod
     def split(self, model: nn.Module, plan: Plan | None = None) -> Any:
@@ -116,9 +123,9 @@ class Subject(ABC):
         is_wanted = wants_an_eager_copy(self.model, self.case.spec.is_tiny, self.settings)
         return with_eager_attention(self.model) if is_wanted else None
 
-    def usual_call(self, words: str, *kinds: str, model: nn.Module | None = None) -> Call:
+    def usual_call(self, words: str, *kinds: str) -> Call:
         """With this replica's own rows."""
-        attention = compat.attention_implementation(model or self.model)
+        attention = "eager" if "eager" in kinds else self._attention
         return Call(", ".join(filter(None, [words, attention])), self.batch, kinds)
 
     @contextlib.contextmanager

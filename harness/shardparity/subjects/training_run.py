@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +12,18 @@ from torch import nn
 from shardparity.compare.observation import Measured, Observation, condensed
 from shardparity.config.call_kinds import keyed
 from shardparity.config.plan import Plan
-from shardparity.config.training import Training
+from shardparity.config.training import ELEMENTWISE, Training
 from shardparity.inputs.batch import Arguments, Batch
+from shardparity.parallelizers.training.optimizer import is_by_element
 from shardparity.parallelizers.training.results import Losses, Update
 from shardparity.subjects.choices import Choice
 from shardparity.subjects.objective import loss_in, objective
 from shardparity.subjects.subject import Subject
-from shardparity.system.errors import MissingError
+from shardparity.subjects.unrounded import unrounded_steps
+from shardparity.system.errors import MissingError, UsageError
+from shardparity.tensors.calling import call_with
 from shardparity.tensors.locating import Original
-from shardparity.tensors.weights import Weights, local
+from shardparity.tensors.weights import Weights, local, mark_paths
 
 OVERFLOWING_STEP = 1
 _RETURNED = Choice[list[str]]("what the model returns in training")
@@ -27,27 +31,34 @@ _REQUESTS = ("output_hidden_states", "output_attentions")
 
 
 class TrainingRun:
-    def __init__(self, subject: Subject, model: nn.Module, mixed: bool, plan: Plan | None = None) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        model: nn.Module,
+        mixed: bool,
+        plan: Plan | None = None,
+        training: Training | None = None,
+    ) -> None:
         """`mixed` keeps float32 master weights under a narrow dtype. `plan` is one other than the case's."""
         is_narrow = subject.dtype in (torch.bfloat16, torch.float16)
         self._subject, self._plan, self._precision = subject, plan, subject.dtype if mixed and is_narrow else None
         model = model.float() if self._precision else model
         self._original = Original(model)
+        mark_paths(model)
         self.twin = subject.split(model, plan)
         self._places = self._original.locate(self.twin, subject.shards(self.twin, plan))
         is_distributed = not subject.is_reference and bool((plan or subject.case.plan).degrees)
         self.weights = Weights(self.twin, self._places, is_distributed)
-        self._label_names = subject.batch.labels.keys() or {"labels"}
+        self._label_names = subject.batch.labels.keys() or {"labels", *subject.batch.inputs}
         self.dtypes_computed: set[torch.dtype] = set()
         self.gradients_kept, self._calls_twice = 0, False
-        self.restart(subject.settings.training)
+        self.restart(training or subject.settings.training)
 
     @classmethod
     def for_gradients(cls, subject: Subject, model: nn.Module) -> "TrainingRun":
         """Raw gradients are whole on every replica, whatever is done with them later."""
-        run = cls(subject, model, mixed=False)
-        run.restart(subject.settings.training.model_copy(update={"zero": 0}))
-        return run
+        without_steps = {"zero": 0, "optimizer": "sgd", "after_step": None}
+        return cls(subject, model, mixed=False, training=subject.settings.training.model_copy(update=without_steps))
 
     def restart(self, training: Training) -> None:
         """With a new trainer."""
@@ -66,9 +77,9 @@ class TrainingRun:
         if lost and output is not None and not subject.is_reference:
             raise MissingError(lost[0], "is missing; the unsplit model returns one", dist.get_rank())
         if not self._calls_twice:
-            return objective(output, inputs)
+            return objective(output, inputs, subject.loss)
         others = Batch(dict(inputs), flat=subject.batch.flat.intersection(inputs)).rolled(1).inputs
-        return objective(output, inputs) + objective(self.twin(**others), others)
+        return objective(output, inputs, subject.loss) + objective(call_with(self.twin, others), others, subject.loss)
 
     @contextlib.contextmanager
     def calling_twice(self) -> Iterator[None]:
@@ -102,7 +113,7 @@ class TrainingRun:
         with self._noting_dtypes():
             # The first step is taken in its two halves, to see the gradients between them.
             if number and not (overflows or subject.is_reference):
-                with subject.running(training=True):
+                with subject.running(training=True), self._unrounded():
                     step = self.trainer.step(microbatches)
                 return step.losses, step.update
             losses = self.backward(microbatches)
@@ -111,7 +122,24 @@ class TrainingRun:
         if overflows and subject.ranks.is_last:
             # On one rank alone, so that the others must learn of it.
             next(gradient for gradient in gradients if gradient.numel()).detach().fill_(torch.inf)
-        return losses, self.trainer.update()
+        return losses, self.update()
+
+    def update(self) -> Update:
+        with self._unrounded():
+            update: Update = self.trainer.update()
+        return update
+
+    def _unrounded(self) -> contextlib.AbstractContextManager[Any]:
+        if self._subject.settings.training.optimizer in ELEMENTWISE:
+            return contextlib.nullcontext()
+        return unrounded_steps(torch.promote_types(self._subject.dtype, torch.float32))
+
+    def load(self, folder: Path) -> None:
+        """A refusal of what the same program has saved is this case's failure, and no wrong call."""
+        try:
+            self.trainer.load(folder)
+        except UsageError as error:
+            raise RuntimeError(f"the trainer refuses its own checkpoint: {error}") from None
 
     def evaluate(self, microbatches: int) -> Losses:
         with self._subject.running():
@@ -150,7 +178,16 @@ class TrainingRun:
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         """By what the optimizer keeps, and then by weight."""
-        state = self.trainer.optimizer_state
+        held = self.weights.held
+        # Any other state, such as a factored one, shows in the later updates.
+        state = {
+            name: {
+                kind: each
+                for kind, each in kept.items()
+                if kind == "step" or is_by_element(kind, each, held.get(name, each))
+            }
+            for name, kept in self.trainer.optimizer_state.items()
+        }
         kinds = {
             kind for rank in self.weights.from_every_rank([*{k for s in state.values() for k in s}]) for kind in rank
         }

@@ -1,6 +1,7 @@
 """The subject on one rank, split by the parallelizer under test."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import warnings
@@ -14,10 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo import config, utils
+from torch.utils.hooks import RemovableHandle
 
+from shardparity.catalog.copying import copy_of
 from shardparity.catalog.determinism import for_training
 from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.config.plan import ENDS, REPLICA_AXES, Plan
+from shardparity.evidence.activations import Products, WatchProducts
+from shardparity.evidence.narrowing import why_rounded
 from shardparity.evidence.replicas import Gradients, gradients_of, something_to_differentiate
 from shardparity.evidence.slices import Watch
 from shardparity.evidence.weights import Holding, holding_of
@@ -26,8 +31,10 @@ from shardparity.parallelizers.mesh import mesh_for
 from shardparity.parallelizers.protocol import Context, reason_to_decline
 from shardparity.parallelizers.training.trainer import Trainer
 from shardparity.subjects.reloading import load_like, load_whole
+from shardparity.subjects.sequence_shards import SequenceShards
 from shardparity.subjects.subject import Subject
 from shardparity.system.errors import ParityWarning, PlanError
+from shardparity.tensors.calling import call_with, for_the_model
 from shardparity.tensors.weights import Place, Shard
 
 # Past its limit, torch.compile would run the model uncompiled.
@@ -44,15 +51,27 @@ class Twin(Subject):
     holdings: list[Holding] = field(default_factory=list)
     """What this rank held after each split."""
     watch: Watch = field(default_factory=Watch)
+    products: Products | None = None
+    """Of one call, where the plan has further axes."""
+    hint: str | None = None
+    """What would explain a mismatch."""
+    _shards: list[SequenceShards] = field(default_factory=list)
+    _joining: list[RemovableHandle] = field(default_factory=list)
     _folders: Iterator[int] = field(default_factory=itertools.count)
     _is_split: bool = False
 
     def split(self, model: nn.Module, plan: Plan | None = None) -> Any:
         if plan is not None:
             return self._parallelize(model, plan) if plan.splits else model
+        if self.context.plan.further_axes and self.products is None:
+            self._try_further_axes(copy_of(model).eval())
         self.calls.hooks.before_split(model)
         twin = self._parallelize(model, None)
+        self._joining = [
+            twin.register_forward_hook(lambda _, __, out, each=each: each.join(out)) for each in self._shards
+        ]
         self.holdings.append(holding_of(twin))
+        self.hint = self.hint or why_rounded(twin, self.dtype)
         self._is_split = True
         self.calls.hooks.after_split(twin)
         return twin
@@ -76,13 +95,18 @@ class Twin(Subject):
 
     def join(self, twin: nn.Module) -> nn.Module:
         self._is_split = False
+        for hook in self._joining:
+            hook.remove()
         return _module(self.parallelizer.deparallelize(twin, self.context), "deparallelize")
 
     def trainer(self, twin: nn.Module, plan: Plan | None, places: Mapping[str, Place], **settings: Any) -> Any:
         """The parallelizer's own, if it has one."""
-        context, make = self._context(plan), getattr(self.parallelizer, "trainer", None)
+        context, make = (
+            dataclasses.replace(self._context(plan), places=places),
+            getattr(self.parallelizer, "trainer", None),
+        )
         own = make(twin, context, **settings) if make and context.plan.splits else None
-        return own or Trainer(twin, context, places=places, **settings)
+        return own or Trainer(twin, context, **settings)
 
     def another_plan(self, model: nn.Module) -> Plan | None:
         """On the same ranks. Only a parallelizer that can decline says which plans it takes."""
@@ -108,16 +132,33 @@ class Twin(Subject):
         """Splits a model that no check has touched, since this is evidence and no part of any check."""
         twin = self._parallelize(for_training(model), None)
         with torch.enable_grad(), Subject.running(self, training=True):
-            total = something_to_differentiate(twin(**self.fresh_batch().labelled))
+            total = something_to_differentiate(call_with(twin, self.fresh_batch().labelled))
             if self.ranks.any(total is None) or total is None:
                 return {}
             total.backward()
         return gradients_of(twin)
 
+    def _try_further_axes(self, model: nn.Module) -> None:
+        """One call on a split of its own shows if the ranks share the work, and if they return shards of a sequence."""
+        batch, mesh, watch = self.batch.to(self.device, self._dtype_of(model)), self.context.mesh, WatchProducts()
+        assert mesh is not None
+        with torch.no_grad(), Subject.running(self):
+            unsplit = call_with(copy_of(model), copy.deepcopy(batch.labelled))
+        twin = self._parallelize(model, None)
+        with torch.no_grad(), Subject.running(self), torch.compiler.set_stance("force_eager"), watch:
+            own = call_with(twin, batch.labelled)
+        self.products = watch.products
+        for axis in self.context.plan.further_axes:
+            if found := SequenceShards.find(own, unsplit, mesh.get_group(axis)):
+                self._shards.append(found)
+                warnings.warn(str(found), ParityWarning, stacklevel=1)
+
+    def _dtype_of(self, model: nn.Module) -> torch.dtype:
+        """Master weights are wider than the tested dtype, and a parallelizer calls the model outside autocast."""
+        return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), self.dtype)
+
     def _parallelize(self, model: nn.Module, plan: Plan | None) -> nn.Module:
-        # Master weights are wider than the tested dtype, and a parallelizer calls the model outside autocast.
-        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), self.dtype)
-        examples = Batch(dict(self.context.example_inputs or {})).to(self.device, dtype).inputs
+        examples = Batch(for_the_model(self.context.example_inputs or {})).to(self.device, self._dtype_of(model)).inputs
         context = dataclasses.replace(self._context(plan), example_inputs=examples)
         if not splits_as_it_loads(self.case.methods):
             return _module(self.parallelizer.parallelize(model, context), "parallelize")

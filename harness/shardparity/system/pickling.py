@@ -1,8 +1,10 @@
 """Objects on their way to other processes."""
 
+import io
 import pickle
 import sys
 from dataclasses import dataclass
+from importlib import import_module
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +27,14 @@ class Pickled(Generic[Item]):
         return item
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        """A function that says both `dist` and `.config` is taken to need `torch.distributed.config`, an odd module."""
+        if isinstance(thing, ModuleType) and type(thing) is not ModuleType:
+            return import_module, (thing.__name__,)
+        return super().reducer_override(thing)
+
+
 def packed(thing: Any, what: str) -> bytes:
     """Code from a module that a worker could not import, as pytest's test modules are, travels by value."""
     registered = cloudpickle.list_registry_pickle_by_value()
@@ -32,7 +42,8 @@ def packed(thing: Any, what: str) -> bytes:
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(thing))
+        _Pickler(file := io.BytesIO()).dump(thing)
+        return file.getvalue()
     except Exception as error:
         raise UsageError(
             f"{what} cannot be sent to the ranks: {one_line(error, 160)}; give it as module:attribute"

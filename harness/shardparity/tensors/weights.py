@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from shardparity.tensors.gathering import all_to_host, from_every_rank
 
 Item = TypeVar("Item")
+UNSPLIT_PATH = "_shardparity_path"
 _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
@@ -42,6 +43,23 @@ class Place:
 
 def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
+
+
+def mark_paths(model: nn.Module) -> None:
+    """Before a split, so that its modules are still known once they are wrapped, moved or renumbered."""
+    for path, module in model.named_modules():
+        vars(module)[UNSPLIT_PATH] = path
+
+
+def unsplit_name(model: nn.Module, name: str) -> str:
+    """Of a buffer. A module that stands in several places goes by the first."""
+    path, _, own = name.rpartition(".")
+    marked = vars(model.get_submodule(path)).get(UNSPLIT_PATH)
+    return plain_name(name) if marked is None else f"{marked}.{own}".lstrip(".")
+
+
+def buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {unsplit_name(model, name): buffer for name, buffer in model.named_buffers(remove_duplicate=False)}
 
 
 def local(tensor: Any) -> Any:

@@ -24,7 +24,8 @@ def assert_parity(
     parallelizer: Any = DEFAULT_PARALLELIZER,
     plan: PlanLike = None,
     *,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Any = None,
+    loss: Any = None,
     class_name: str | None = None,
     **settings: Any,
 ) -> None:
@@ -35,8 +36,8 @@ def assert_parity(
     """
     __tracebackhide__ = True
     # A check that was asked for by name must not go unrun.
-    settings = {"strict": bool(settings.get("checks"))} | settings
-    results = results_of(make_cases([model], parallelizer, [plan], settings, inputs, class_name))
+    settings = {"strict": bool(settings.get("checks")), "inputs": inputs, "loss": loss} | settings
+    results = results_of(make_cases([model], parallelizer, [plan], settings, class_name))
     if failures := [failure_text(result) for result in results if not result.expected]:
         raise AssertionError("\n\n".join([tally(results), *failures]))
     if not any(result.outcome is Outcome.PASS for result in results):
@@ -106,5 +107,4 @@ class ParityMixin:
 def _cases(models: Any, parallelizer: Any, plans: Any, settings: Mapping[str, Any]) -> list[ParityCase]:
     is_one = isinstance(models, str | os.PathLike) or callable(models) or not isinstance(models, Iterable)
     plans = [plans] if plans is None or isinstance(plans, Plan | Mapping) else plans
-    others = {name: value for name, value in settings.items() if name != "inputs"}
-    return make_cases([models] if is_one else models, parallelizer, plans, others, settings.get("inputs"))
+    return make_cases([models] if is_one else models, parallelizer, plans, settings)

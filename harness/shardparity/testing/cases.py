@@ -50,7 +50,6 @@ def make_cases(
     parallelizer: Any,
     plans: Iterable[PlanLike],
     settings: Mapping[str, Any],
-    inputs: Any = None,
     class_name: str | None = None,
 ) -> list[ParityCase]:
     if "SHARDPARITY_WORKER" in os.environ:
@@ -60,9 +59,11 @@ def make_cases(
         )
     for key in settings.keys() & set(_NOT_FOR_TESTS):
         raise UsageError(f"'{key}' is a setting of a whole run, and not of a test; remove it")
+    inputs, loss = settings.get("inputs"), settings.get("loss")
+    settings = {name: value for name, value in settings.items() if name not in ("inputs", "loss")}
     names, factories = list[str](), dict[str, bytes]()
     for model in models:
-        name, factory = _named(model, inputs)
+        name, factory = _named(model, inputs, loss)
         # Two objects of one class must not be taken for the same model.
         names.append(f"{name}{len(names) + 1}" if name in factories else name)
         factories |= {names[-1]: factory} if factory else {}
@@ -93,18 +94,23 @@ def failure_text(result: Result) -> str:
     return escape_terminal(f"{outcome_label(result)}: {headline(result)}\n") + explanation(result)
 
 
-def _named(model: Any, inputs: Any) -> tuple[str, bytes | None]:
+def _named(model: Any, inputs: Any, loss: Any) -> tuple[str, bytes | None]:
     is_module = hasattr(model, "state_dict") and not isinstance(model, type)
     if inputs is not None and not is_module:
         raise UsageError("inputs go with a model that is already built; pass one, or leave them out")
+    if loss is not None and inputs is None:
+        raise UsageError("loss goes with inputs, of which the last is its target; give those too")
     if isinstance(model, str | os.PathLike):
         return os.fspath(model), None
     if isinstance(model, type) and model.__module__.startswith("transformers."):
         return model.__name__, None
     if is_module and inputs is None and not hasattr(model, "save_pretrained"):
-        raise UsageError(f"inputs cannot be made for a {type(model).__name__}; give inputs=dict(name=tensor)")
+        raise UsageError(
+            f"inputs cannot be made for a {type(model).__name__}; give inputs=, as a dict, a tuple or a function"
+        )
     if is_module:
-        return name_of(model), packed(lambda: model if inputs is None else (model, inputs), "the model")
+        made = model if inputs is None else (model, inputs) if loss is None else (model, inputs, loss)
+        return name_of(model), packed(lambda: made, "the model")
     if callable(model):
         return name_of(model), packed(model, "the model's function")
     raise UsageError(

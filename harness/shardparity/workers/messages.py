@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from shardparity.compare.observation import Observation
+from shardparity.evidence.activations import Products
 from shardparity.evidence.replicas import Gradients
 from shardparity.evidence.slices import Read
 from shardparity.evidence.weights import Holding
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.calls import Call
-from shardparity.results.result import Cost
+from shardparity.results.result import Cost, Unreached
 from shardparity.subjects.choices import Choices
 
 
@@ -35,3 +36,6 @@ class RankReport:
     notes: list[str]
     cost: Cost
     shares_a_device: bool
+    products: Products
+    hint: str | None
+    unreached: Unreached | None

@@ -9,15 +9,18 @@ from torch import nn
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
 from shardparity.catalog.blame import or_unavailable
+from shardparity.config.functions import load_function
 from shardparity.config.own_models import registered_models
 from shardparity.config.parallelizers import METHODS, Abilities
 from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
 from shardparity.parallelizers.loading import PlainFunction, as_parallelizer, load_parallelizer
 from shardparity.parallelizers.protocol import reason_to_decline
-from shardparity.system.errors import UsageError, suggestion
+from shardparity.system.errors import UsageError, refusing, suggestion
 from shardparity.system.importing import import_user_module, load_module_file
 from shardparity.workers.models import build_for
+
+_SCHEDULES = "torch.distributed.pipelining.schedules"
 
 
 class ParallelizerWorker:
@@ -50,7 +53,15 @@ class ParallelizerWorker:
         methods = {method for method in METHODS if callable(getattr(self.parallelizer, method, None))}
         methods -= {"trainer"} if getattr(self.parallelizer, "answers_on_every_stage", False) else set()
         classes = tuple(each.__name__ for each in getattr(self.parallelizer, "pretrained_classes", ()))
-        return Abilities(frozenset(methods), unsupported, classes, registered_models())
+        return Abilities(
+            frozenset(methods), unsupported, classes, registered_models(), bool(_stated(self.parallelizer))
+        )
+
+    def multiples(self, plan: Plan) -> dict[str, int]:
+        with refusing("the parallelizer's length_multiple or rows_multiple raised", "give a function of the plan"):
+            stated = {name: each(plan) if callable(each) else each for name, each in _stated(self.parallelizer).items()}
+        Settings.parse(stated, "the parallelizer")
+        return stated
 
     def build_model(self, case: Case) -> None:
         """For `declines`, which alone runs against the case's timeout."""
@@ -72,11 +83,24 @@ class ParallelizerWorker:
         return None
 
 
+def _stated(parallelizer: Any) -> dict[str, Any]:
+    """One that runs torch's schedules need not say that they cut a batch evenly."""
+    owner = getattr(parallelizer, "function", parallelizer)
+    names = getattr(getattr(owner, "parallelize", owner), "__globals__", {})
+    homes = (getattr(each, "__module__", None) for each in names.values() if isinstance(each, type))
+    stated: dict[str, Any] = {"rows_multiple": lambda plan: plan.microbatches_a_pass} if _SCHEDULES in homes else {}
+    for each in (parallelizer, owner):
+        stated |= {name: getattr(each, name) for name in ("length_multiple", "rows_multiple") if hasattr(each, name)}
+    return stated
+
+
 def _load(settings: Settings, registering: dict[str, str]) -> Any:
     for name in settings.imports:
         import_user_module(name)
     for name, file in registering.items():
         load_module_file(name, file)
+    for name in settings.training.functions:
+        load_function(name)
     if settings.objects.parallelizer:
         return as_parallelizer(settings.parallelizer, pickle.loads(settings.objects.parallelizer))
     return load_parallelizer(settings.parallelizer)

@@ -25,6 +25,7 @@ from shardparity.tensors.gathering import from_every_rank
 from shardparity.tensors.messages import pickled
 from shardparity.workers import environment, joining
 from shardparity.workers.checks import check_module, trace
+from shardparity.workers.covering import unreached_lines
 from shardparity.workers.determinism import notes_on_determinism
 from shardparity.workers.devices import find_devices
 from shardparity.workers.measuring import measuring, tracing
@@ -69,7 +70,8 @@ class RankWorker(ParallelizerWorker):
         context = Context(
             plan=plan, mesh=mesh_for(plan, device), device=device, example_inputs=examples, options=case.options
         )
-        model = move(build_for(case).model, device)
+        built = build_for(case)
+        model = move(built.model, device)
         if given.loaded_weights:
             model.load_state_dict(given.loaded_weights, strict=False)
         if settings.hub_kernels:
@@ -86,6 +88,7 @@ class RankWorker(ParallelizerWorker):
             ranks=ranks,
             batch=batch,
             stream=given.stream,
+            loss=built.own_inputs.loss if built.own_inputs else None,
             calls=CallLog(case, given.calls, given.impossible, given.choices[ranks.replica].to_follow()),
             may_draw=given.draws[ranks.replica],
             arithmetic=arithmetic_of(settings),
@@ -112,7 +115,12 @@ class RankWorker(ParallelizerWorker):
 def _observe(case: Case, twin: Twin, parts_folder: Path) -> RankReport:
     twin.calls.hooks = PartKeeper(parts_folder, dist.get_rank())
     spare = copy_of(twin.model) if case.plan.dp > 1 else None
-    with warnings.catch_warnings(record=True) as caught:
+    covering = (
+        unreached_lines(twin.parallelizer, twin.model, case.spec.location)
+        if case.settings.cover
+        else contextlib.nullcontext()
+    )
+    with warnings.catch_warnings(record=True) as caught, covering as unreached:
         warnings.simplefilter("always", ParityWarning)
         with tracing(case, dist.get_rank()), measuring(twin.device) as cost:
             observation = check_module(case.check).observe(twin)
@@ -121,4 +129,15 @@ def _observe(case: Case, twin: Twin, parts_folder: Path) -> RankReport:
     notes += notes_on_determinism(caught) + ([hub_kernels.note_on_use()] if case.settings.hub_kernels else [])
     if shares := twin.device.type != "cpu" and dist.get_backend() == "gloo":
         notes.append("there are fewer devices than ranks, so ranks shared them, over gloo")
-    return RankReport(observation, twin.holdings, twin.watch.reads, gradients, notes, cost, shares)
+    return RankReport(
+        observation,
+        twin.holdings,
+        twin.watch.reads,
+        gradients,
+        notes,
+        cost,
+        shares,
+        twin.products or [],
+        twin.hint,
+        unreached,
+    )

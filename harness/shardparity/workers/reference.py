@@ -20,15 +20,28 @@ from shardparity.compare.noise import NUDGED_RUNS
 from shardparity.compare.observation import Observation
 from shardparity.compare.standard import LIMITS
 from shardparity.compare.verdict import decide
+from shardparity.config.call_kinds import ADVICE_TO_SKIP
 from shardparity.diagnosis.conclusion import Record, conclude
 from shardparity.diagnosis.symptoms import Symptoms
+from shardparity.evidence.activations import share_the_work
 from shardparity.evidence.patches import why_patched
 from shardparity.evidence.replicas import why_not_replicated
 from shardparity.evidence.slices import why_not_serialized
 from shardparity.evidence.weights import weigh
 from shardparity.parallelizers.loading import load_parallelizer
 from shardparity.parallelizers.protocol import reason_to_decline
-from shardparity.results.result import Cost, Diagnosis, Evidence, Extent, Failure, Finding, Result, Verdict
+from shardparity.results.result import (
+    Cost,
+    Diagnosis,
+    Evidence,
+    Extent,
+    Failure,
+    Finding,
+    Outcome,
+    Result,
+    Verdict,
+    unreached_by_all,
+)
 from shardparity.system.errors import UnavailableError
 from shardparity.system.pickling import Pickled
 from shardparity.tensors.mesh import replica_of
@@ -91,6 +104,10 @@ class ReferenceWorker:
             "shared_devices": any(report.shares_a_device for report in reports),
             "attention": compat.attention_implementation(reference.model),
         }
+        if case.settings.cover:
+            facts["unreached"] = unreached_by_all([report.unreached or {} for report in reports])
+        if verdict.outcome is Outcome.MISMATCH and (hint := next(filter(None, (each.hint for each in reports)), None)):
+            facts["message"] = f"{hint}. In {case.settings.dtype}, {verdict.message.partition(ADVICE_TO_SKIP)[0]}"
         return verdict.model_copy(update=facts)
 
     def verdict_after(self, case: Case, failure: Failure, parts_folder: Path) -> Verdict:
@@ -128,9 +145,13 @@ def _evidence(reference: Reference, case: Case, reports: list[RankReport]) -> tu
     whole, plan = reference.holding, case.plan
     if case.traits.has_master_weights and dtype_of(case.settings).itemsize < 4:
         whole = [replace(held, bytes=held.bytes and 4 * held.elements) for held in whole]
-    weighed = [weigh(plan, whole, list(split)) for split in zip(*(each.holdings for each in reports), strict=True)]
+    shown = [axis for axis in plan.further_axes if share_the_work(plan, axis, [each.products for each in reports])]
+    weighed = [
+        weigh(plan, whole, list(split), shown) for split in zip(*(each.holdings for each in reports), strict=True)
+    ]
+    has_users_code = case.spec.source is Source.FUNCTION or case.settings.training.functions
     reasons = (
-        why_patched(reference.model, case.settings.parallelizer) if case.spec.source is Source.FUNCTION else None,
+        why_patched(reference.model, case.settings.parallelizer) if has_users_code else None,
         *(lack for _, lack in weighed),
         why_not_replicated(plan, reference.gradients, [each.gradients for each in reports]) if plan.dp > 1 else None,
         reference.runs(case).inconclusive_reason,
@@ -153,7 +174,9 @@ def _decide(
     decide_by = partial(decide, plan=plan, device=runs.against_cpu, failure=failure, diagnose=diagnosing)
     verdict = decide_by(_by_rank(case, runs), observations, lacking)
     ratio = verdict.ratio or 0
-    is_close = _SURELY_RIGHT < ratio < _CLOSE_CALL and runs.calls.made and verdict.limit == LIMITS[torch.float32]
+    # With the usual small eps, all of an update's error comes from the one gradient that is nearest to zero.
+    has_few_numbers = runs.calls.made or case.settings.training.functions
+    is_close = _SURELY_RIGHT < ratio < _CLOSE_CALL and has_few_numbers and verdict.limit == LIMITS[torch.float32]
     if is_close or (_SURELY_RIGHT < ratio < _SURELY_WRONG and runs.is_abridged):
         more = reference.full_runs(case, _NUDGES_FOR_A_CLOSE_CALL if is_close else NUDGED_RUNS)
         return decide_by(_by_rank(case, more), observations, lacking)

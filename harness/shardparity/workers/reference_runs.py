@@ -27,7 +27,7 @@ from shardparity.evidence.replicas import Gradients, gradients_of, something_to_
 from shardparity.evidence.weights import Holding, holding_of
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.calls import Call, Calls
-from shardparity.inputs.make import make_batch, require_different_rows
+from shardparity.inputs.usual import UsualBatches
 from shardparity.results.result import Extent, Outcome, Verdict
 from shardparity.subjects.call_log import CallLog
 from shardparity.subjects.choices import Choices
@@ -44,6 +44,7 @@ from shardparity.system.errors import (
     one_line,
     some_of,
 )
+from shardparity.tensors.calling import call_with
 from shardparity.workers.checks import check_module, trace, varied_calls
 from shardparity.workers.devices import find_devices, idle_cores, supporting
 from shardparity.workers.models import arithmetic_of, build_for, dtype_of
@@ -100,6 +101,7 @@ class Reference:
         self._notes_on_the_loss: list[str] | None = None
         built = build_for(case)
         self.model, self._own_inputs = built.model, built.own_inputs
+        self._batches = UsualBatches(self.model, self._spec, self._own_inputs, self._settings, self._replicas)
         self.batch = self._make_batch(self._settings.seed, self._settings.samples)
         self.notes = built.notes + self.batch.notes
         self.loaded_weights = changed_by_loading(self.model) if splits_as_it_loads(case.methods) else {}
@@ -136,7 +138,7 @@ class Reference:
         """Starts again without any optional call that turns out to be no standard for the twin."""
         stream = self._stream(case.microbatches) if case.traits.trains else []
         batch = stream[0] if stream else self.batch
-        calls = Calls(case, varied_calls(case.check), self.model, batch)
+        calls = Calls(case, varied_calls(case.check), self.model, batch, self._own_inputs)
         watches = not self._has_a_float64_run(case)
         while True:
             is_abridged = abridges and bool(calls.made)
@@ -226,7 +228,7 @@ class Reference:
     def gradients(self) -> Gradients:
         model = move(for_training(copy_of(self.model)), self.device)
         try:
-            total = something_to_differentiate(model(**self.batch.to(self.device, self._dtype).labelled))
+            total = something_to_differentiate(call_with(model, self.batch.to(self.device, self._dtype).labelled))
             if total is not None:
                 total.backward()
                 return gradients_of(model)
@@ -282,6 +284,7 @@ class Reference:
             device=place,
             batch=self.batch if case.traits.trains else self.batch.dealt(replica, self._replicas),
             stream=runs.stream,
+            loss=self._own_inputs.loss if self._own_inputs else None,
             ranks=Ranks(replica, self._replicas),
             calls=CallLog(case, runs.calls.made, dict(runs.impossible), runs.choices[replica], runs.calls.halves),
             arithmetic=partial(self._arithmetic, runs.portable, is_simulated=device is None),
@@ -304,9 +307,4 @@ class Reference:
         return [self._make_batch(seed, samples, training.batch_size, number) for number in range(count)]
 
     def _make_batch(self, seed: int, samples: Any, rows: int | None = None, number: int = 0) -> Batch:
-        if self._own_inputs is None:
-            batch = make_batch(self.model, self._spec, seed, samples, self._replicas, rows, number)
-        else:
-            batch = Batch(self._own_inputs).rolled(number)
-        require_different_rows(batch, self._replicas)
-        return batch.to(torch.device("cpu"), self._dtype)
+        return self._batches.make(seed, samples, rows, number).to(torch.device("cpu"), self._dtype)

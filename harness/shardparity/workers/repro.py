@@ -25,7 +25,7 @@ from shardparity.workers.reference_runs import Reference
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1, "float16": 0.02}
 _REPEATED = (
     "imports dtype device attention extra_outputs skip_calls seed timeout hub_kernels atol rtol training samples "
-    "own_models shrink layers trust_remote_code trust_pickles recipes"
+    "own_models shrink layers trust_remote_code trust_pickles recipes lora length_multiple rows_multiple"
 )
 
 

@@ -10,7 +10,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from functools import cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -24,6 +23,7 @@ from shardparity.processes.remote import STACK_SIGNAL, Raised, Remote, Request, 
 from shardparity.system import interrupts
 from shardparity.system.errors import MissingError, UnavailableError, UnsupportedError, UsageError, one_line
 from shardparity.workers import source_hooks
+from shardparity.workers.tracebacks import without_the_harness
 
 
 def serve(connection: Connection, log: Path, stacks: Path, environment: dict[str, str]) -> None:
@@ -88,7 +88,7 @@ def _answer(message: bytes) -> bytes:
         return pickle.dumps(answer)
     except BaseException as error:
         own = error if isinstance(error, UsageError | UnavailableError | UnsupportedError | MissingError) else None
-        return pickle.dumps(Raised(one_line(error), traceback.format_exc(), time.time(), own))
+        return pickle.dumps(Raised(one_line(error), without_the_harness(error), time.time(), own))
     finally:
         with contextlib.suppress(Exception):
             sys.stdout.flush()

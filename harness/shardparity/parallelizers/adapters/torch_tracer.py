@@ -18,6 +18,7 @@ from shardparity.parallelizers.training.trainer import Trainer
 
 class TorchTracer:
     unsupported_checks: ClassVar = {"generate": "a traced pipeline answers on its last stage alone, and has no cache"}
+    rows_multiple = 1
 
     def declines(self, model: nn.Module, plan: Plan) -> str | None:
         if set(plan.degrees) != {"pp"} or plan.options:

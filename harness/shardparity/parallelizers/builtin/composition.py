@@ -44,7 +44,7 @@ class Composition:
 
     def reason_to_decline(self) -> str | None:
         plan = self._plan
-        if others := [axis for axis in plan.degrees if axis not in AXES]:
+        if others := plan.further_axes:
             return f"the built-in parallelizer splits along {', '.join(AXES)}, and not {', '.join(others)}"
         if plan.pp > 1:
             require_enough_layers(self._model, plan.pp * plan.stages_a_rank)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
@@ -18,10 +19,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from shardparity.config.training import Training
 from shardparity.parallelizers.training import shard_files, step_folders
 from shardparity.parallelizers.training.merged import mergeable, own_buffers, save_merged
-from shardparity.parallelizers.training.optimizer import State
-from shardparity.system.errors import UsageError, one_line, some_of
-from shardparity.tensors.weights import Weights, laid_out_like, local, plain_name
+from shardparity.parallelizers.training.optimizer import State, is_by_element
+from shardparity.system.errors import UnsupportedError, UsageError, one_line, some_of
+from shardparity.tensors.weights import Weights, buffers_of, laid_out_like, local
 
+# Before the name of a part of the state that is a Python number.
+_PLAIN = "number:"
 # A save in the background must not share a group with the training that goes on.
 _GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -81,16 +84,14 @@ class Checkpoints:
         """Fills the model, and returns the optimizer's state and the progress."""
         self.wait()
         folder, progress = step_folders.find_latest(folder)
-        if (progress["optimizer"] == "sgd") != (optimizer == "sgd"):
+        if progress["optimizer"] != optimizer and {progress["optimizer"], optimizer} != {"adam", "adamw"}:
             raise UsageError(
                 f"{folder} has the state of {progress['optimizer']}, not {optimizer}; resume with that one"
             )
         with self._reading(folder):
             files = shard_files.Stored(folder / step_folders.SHARDS, progress.get("save_id"))
         stored, weights, held = files.entries, self._weights, self._weights.held
-        buffers = {
-            f"buffer/{plain_name(name)}": each for name, each in self._model.named_buffers(remove_duplicate=False)
-        }
+        buffers = {f"buffer/{name}": each for name, each in buffers_of(self._model).items()}
         wrong = [name for name in held if getattr(stored.get(f"weight/{name}"), "size", None) != self._shape(name)]
         wrong += sorted({key.removeprefix("weight/") for key in stored if key.startswith("weight/")} - weights.names)
         if wrong := [name for names in weights.from_every_rank(wrong) for name in names]:
@@ -98,11 +99,13 @@ class Checkpoints:
                 f"{folder} and this model differ in {some_of(wrong)}; load it into the model that saved it"
             )
 
-        tensors = {key: each for key, each in buffers.items() if key in stored}
+        tensors, numbers = {key: each for key, each in buffers.items() if key in stored}, set()
         for key, entry in stored.items():
             kind, name = key.split("/", 1)
             if kind != "buffer" and name in held:
-                if kind != "step" and self._is_portable(name):
+                if kind == "step" or entry.size != self._shape(name):
+                    numbers.add(key)
+                if key not in numbers and self._is_portable(name):
                     tensors[key] = laid_out_like(held[name], torch.empty_like(local(held[name])))
                 else:
                     tensors[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
@@ -113,8 +116,10 @@ class Checkpoints:
         state: State = {}
         for key in tensors.keys() - buffers.keys():
             kind, name = key.split("/", 1)
-            own = tensors[key] if kind == "step" or self._is_portable(name) else weights.own_part(name, tensors[key])
-            if kind == "weight":
+            own = tensors[key] if key in numbers or self._is_portable(name) else weights.own_part(name, tensors[key])
+            if kind.startswith(_PLAIN):
+                state.setdefault(name, {})[kind.removeprefix(_PLAIN)] = own.item()
+            elif kind == "weight":
                 local(held[name]).copy_(local(own))
             else:
                 state.setdefault(name, {})[kind] = own
@@ -124,10 +129,21 @@ class Checkpoints:
         kinds: dict[str, dict[str, Any]] = {
             "weight": {name: laid_out_like(each, local(each).detach()) for name, each in self._weights.held.items()}
         }
+        tensors, others = {}, []
         for name, kept in state.items():
-            for kind, tensor in kept.items():
-                kinds.setdefault(kind, {})[name] = tensor
-        tensors = {f"step/{name}": step for name, step in kinds.pop("step", {}).items()}
+            for kind, value in kept.items():
+                if is_by_element(kind, value, self._weights.held[name]):
+                    kinds.setdefault(kind, {})[name] = value
+                elif isinstance(value, int | float):
+                    tensors[f"{_PLAIN}{kind}/{name}"] = torch.from_numpy(np.array(value))
+                elif isinstance(value, torch.Tensor) and not value.ndim:
+                    tensors[f"{kind}/{name}"] = local(value)
+                elif value is not None:
+                    others.append(f"{kind} of {name}")
+        if others := [each for rank in self._weights.from_every_rank(others) for each in rank]:
+            raise UnsupportedError(
+                f"a checkpoint holds an optimizer's numbers, and its tensors of a weight's shape, but not {others[0]}"
+            )
         awkward = [name for name in self._weights.held if not self._is_portable(name)]
         for kind in sorted({kind for rank in self._weights.from_every_rank(list(kinds)) for kind in rank}):
             own = kinds.get(kind, {})

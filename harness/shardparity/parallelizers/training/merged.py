@@ -6,17 +6,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from shardparity import compat
+from shardparity.catalog.adapters import base_of, is_adapted, is_of_transformers
 from shardparity.system.errors import UsageError
 from shardparity.tensors.messages import dumps
-from shardparity.tensors.weights import Weights, plain_name
+from shardparity.tensors.weights import Weights, plain_name, unsplit_name
 
 
 def pretrained_within(model: nn.Module) -> Any:
     """The transformers model that `model` is or wraps, if there is one."""
-    while not isinstance(model, PreTrainedModel):
+    return base_of(_within(model))
+
+
+def _within(model: nn.Module) -> Any:
+    """The transformers or peft model."""
+    while not is_of_transformers(model):
         inner = list(model.children())
         if len(inner) != 1 or model._parameters:
             return None
@@ -25,8 +30,8 @@ def pretrained_within(model: nn.Module) -> Any:
 
 
 def mergeable(model: nn.Module, weights: Weights) -> Any:
-    """The transformers model whose names the weights go by. A wrapper that is itself the unsplit model has none."""
-    pretrained = pretrained_within(model)
+    """The transformers or peft model whose names the weights go by. A wrapper that is the unsplit model has none."""
+    pretrained = _within(model)
     if pretrained is None or pretrained is model:
         return pretrained
     return pretrained if any(plain_name(name) in weights.names for name, _ in pretrained.named_parameters()) else None
@@ -38,7 +43,7 @@ def own_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     for name, buffer in model.named_buffers(remove_duplicate=False):
         weights = model.get_submodule(name.rpartition(".")[0])._parameters
         if name in saved and (not weights or "weight" not in weights or weights["weight"] is not None):
-            found[plain_name(name)] = buffer
+            found[unsplit_name(model, name)] = buffer
     return found
 
 
@@ -64,7 +69,10 @@ def save_merged(model: nn.Module, weights: Weights, folder: str | Path, **option
 def _write(pretrained: Any, state: dict[str, torch.Tensor], folder: str | Path, options: dict[str, Any]) -> None:
     if Path(folder).is_file():
         raise UsageError(f"{folder} is a file; give a folder to save the model in")
-    plain_class = next(kind for kind in type(pretrained).__mro__ if _is_plain(kind))
+    plain_class: Any = next(kind for kind in type(pretrained).__mro__ if _is_plain(kind))
+    if is_adapted(pretrained):
+        plain_class.save_pretrained(pretrained, folder, state_dict=state, save_embedding_layers=False, **options)
+        return
     with torch.device("meta"):
         skeleton = plain_class(compat.unsplit_config(pretrained.config))
     skeleton.to(next(tensor.dtype for tensor in state.values() if tensor.is_floating_point()))
@@ -79,4 +87,4 @@ def _write(pretrained: Any, state: dict[str, torch.Tensor], folder: str | Path, 
 def _is_plain(kind: type) -> bool:
     """Not one of the subclasses that splitting makes."""
     is_split = compat.can_be_joined(kind) or hasattr(kind, "reshard")
-    return issubclass(kind, PreTrainedModel) and not is_split
+    return hasattr(kind, "from_pretrained") and not is_split

@@ -1,42 +1,43 @@
 """An optimizer for each rank's part of the weights, with ZeRO's first two stages."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from shardparity.config.training import Training
+from shardparity.config.training import ELEMENTWISE, Training
+from shardparity.parallelizers.training.whole_optimizers import Optimizers
 from shardparity.tensors.weights import Weights, laid_out_like, local
 
 _CACHED_ELEMENTS = 2**16
-State = dict[str, dict[str, torch.Tensor]]
+State = dict[str, dict[str, Any]]
 """By weight, what the optimizer keeps for it."""
 
 
-def build_optimizer(weights: Iterable[torch.Tensor], training: Training) -> torch.optim.Optimizer:
-    groups: Any = [{"params": list(weights)}]
-    common: dict[str, Any] = {"lr": training.learning_rate, "weight_decay": training.weight_decay}
-    if training.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=training.momentum, **common)
-    kind = torch.optim.AdamW if training.optimizer == "adamw" else torch.optim.Adam
-    return kind(groups, betas=training.betas, eps=training.eps, **common)
+def is_by_element(kind: str, value: Any, weight: torch.Tensor) -> bool:
+    """Whether this part of an optimizer's state has an entry for each element of the weight."""
+    return kind != "step" and isinstance(value, torch.Tensor) and value.shape == weight.shape
 
 
 class SplitOptimizer:
-    """These optimizers act on each element alone, so they are given plain views of this rank's parts."""
+    """One that acts on each element alone is given plain views of this rank's parts, and any other the weights."""
 
-    def __init__(self, weights: Weights, training: Training, replicas: dist.ProcessGroup | None) -> None:
-        """Under ZeRO, each weight's state belongs to one of the `replicas`."""
-        self._weights, self._replicas = weights, replicas if training.zero in (1, 2) else None
+    def __init__(self, model: nn.Module, weights: Weights, training: Training, mesh: DeviceMesh | None) -> None:
+        """Under ZeRO, each weight's state belongs to one replica."""
+        self._weights, self._replicas = weights, mesh.get_group("dp") if mesh and training.zero in (1, 2) else None
         self._frees_gradients = training.zero == 2
         trainable = {name: weight for name, weight in weights.held.items() if weight.requires_grad}
         self._owners = _share_out(trainable, self._replicas.size() if self._replicas else 1)
         own = self._replicas.rank() if self._replicas else 0
-        self._views = {name: local(trainable[name]).detach() for name in trainable if self._owners[name] == own}
-        self._optimizer = build_optimizer(self._views.values(), training)
+        self._has_views = training.optimizer in ELEMENTWISE
+        mine = {name: weight for name, weight in trainable.items() if self._owners[name] == own}
+        self._views = {name: local(weight).detach() if self._has_views else weight for name, weight in mine.items()}
+        self._optimizers = Optimizers.of(model, self._views, training, mesh)
         self._copies = weights.copies(list(self._views if self._frees_gradients else trainable))
 
     @contextmanager
@@ -72,31 +73,32 @@ class SplitOptimizer:
             dist.all_reduce(squares)
         return squares.sqrt()
 
-    def step(self, gradients: dict[str, torch.Tensor], rate: float) -> None:
-        held = self._weights.held
-        for name, view in self._views.items():
+    def step(self, gradients: dict[str, torch.Tensor], number: int) -> None:
+        held, views = self._weights.held, self._views if self._has_views else {}
+        for name, view in views.items():
             view.data, view.grad = local(held[name]).detach(), None
             view.grad = gradients.get(name)
-        self._optimizer.param_groups[0]["lr"] = rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self._optimizers.step(number)
+        for view in views.values():
+            view.grad = None
         for name, owner in self._owners.items() if self._replicas else ():
             dist.broadcast(local(held[name]).detach(), group=self._replicas, group_src=owner)
 
     @property
     def state(self) -> State:
         """Of the weights whose state this rank keeps. A tensor with an entry for each element is laid out like them."""
-        held = self._weights.held
-        return {
-            name: {key: value if key == "step" else laid_out_like(held[name], value) for key, value in kept.items()}
-            for name, view in self._views.items()
-            if (kept := self._optimizer.state.get(view))
-        }
+        held, state = self._weights.held, State()
+        for name, view in self._views.items():
+            if kept := self._optimizers.state_of(view):
+                parts = (key for key, value in kept.items() if self._has_views and is_by_element(key, value, view))
+                state[name] = kept | {key: laid_out_like(held[name], kept[key]) for key in parts}
+        return state
 
     def restore(self, state: State) -> None:
-        self._optimizer.state.clear()
-        for name in state.keys() & self._views.keys():
-            self._optimizer.state[self._views[name]] = {key: local(value) for key, value in state[name].items()}
+        own = {self._views[name]: state[name] for name in state.keys() & self._views.keys()}
+        if self._has_views:
+            own = {view: {key: local(value) for key, value in kept.items()} for view, kept in own.items()}
+        self._optimizers.restore(own)
 
 
 def _share_out(weights: dict[str, Any], ranks: int) -> dict[str, int]:

@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from shardparity.catalog.units import find_units
+from shardparity.config.functions import call_on, load_function
 from shardparity.config.plan import Plan
-from shardparity.config.training import Training
+from shardparity.config.training import ELEMENTWISE, Training
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.checkpoints import Checkpoints
 from shardparity.parallelizers.training.feed import Feed
@@ -27,6 +28,7 @@ from shardparity.parallelizers.training.results import Losses, Step, Update
 from shardparity.parallelizers.wrapping import wrap_method
 from shardparity.system.errors import UsageError
 from shardparity.system.seeds import derive_seed
+from shardparity.tensors.calling import call_with, for_the_model
 from shardparity.tensors.mesh import replica_of
 from shardparity.tensors.seeding import reseed
 from shardparity.tensors.weights import Place, Weights
@@ -67,8 +69,11 @@ class Trainer:
         self.steps, self.loss_scale = 0, self.training.loss_scale if precision == torch.float16 else 1.0
         self._passes = self._clean_steps = 0
         self._feed = Feed(model, self.training, self._mesh, self._device)
-        self._weights = Weights(model, places or {}, distributed=self._mesh is not None)
-        self._optimizer = SplitOptimizer(self._weights, self.training, self._feed.group("dp"))
+        self._weights = Weights(
+            model, places or (context.places if context else {}), distributed=self._mesh is not None
+        )
+        self._optimizer = SplitOptimizer(model, self._weights, self.training, self._mesh)
+        self._after_update = self.training.after_step and load_function(self.training.after_step)
         self._made_for = self._identities()
         self._checkpoints = Checkpoints(model, self._weights)
         self._before: dict[int, Callable[..., None]] = OrderedDict()
@@ -112,7 +117,7 @@ class Trainer:
         with self._in_mode(training=True), self._seeded(), recompute:
             for first in range(0, len(prepared), size):
                 with self._optimizer.accumulating(), torch.enable_grad(), self._autocast():
-                    self._schedule(prepared[first : first + size], objective(first))
+                    self._schedule(list(map(for_the_model, prepared[first : first + size])), objective(first))
         return self._feed.losses(losses, shares)
 
     @torch.no_grad()
@@ -125,7 +130,9 @@ class Trainer:
             factor = min(1, training.clip / (norm + 1e-6)) if training.clip else 1
             for gradient in gradients.values() if factor != self.loss_scale else ():
                 gradient.mul_(factor / self.loss_scale)
-            self._optimizer.step(gradients, training.rate_at(self.steps))
+            self._optimizer.step(gradients, self.steps)
+            if self._after_update:
+                call_on(self._after_update, self.model, self._mesh)
         for weight in self._weights.held.values():
             weight.grad = None
         if self._precision == torch.float16:
@@ -137,7 +144,7 @@ class Trainer:
     def evaluate(self, microbatches: Sequence[Microbatch]) -> Losses:
         prepared, shares = self._feed.prepare(microbatches)
         with self._in_mode(training=False), torch.no_grad(), self._autocast():
-            outputs = ((self.model(**each), each) for each in prepared)
+            outputs = ((call_with(self.model, each), each) for each in prepared)
             losses = [0.0 if output is None else self._loss(output, each).item() for output, each in outputs]
         self._weights.reshard()
         return self._feed.losses(torch.tensor(losses, dtype=torch.float64), shares)
@@ -177,6 +184,8 @@ class Trainer:
             raise UsageError("this model is split; get its trainer from model.trainer(), or give the context")
         if zero and (plan.fsdp if zero == 3 else plan.dp) == 1:
             raise UsageError(f"ZeRO stage {zero} needs a plan with {'fsdp' if zero == 3 else 'dp'} above 1; add it")
+        if zero in (1, 2) and self.training.optimizer not in ELEMENTWISE:
+            raise UsageError(f"ZeRO stage {zero} works with {', '.join(ELEMENTWISE)}; use one of those, or drop it")
         if inputs is not None and len(inputs) != plan.pp:
             raise UsageError(f"stage_inputs needs one list for each of the {plan.pp} pp ranks; correct it")
 
@@ -193,7 +202,7 @@ class Trainer:
 
     def _one_by_one(self, microbatches: Sequence[Microbatch], objective: Callable[[int, Any], torch.Tensor]) -> None:
         for index, microbatch in enumerate(microbatches):
-            total = objective(index, self.model(**microbatch))
+            total = objective(index, call_with(self.model, microbatch))
             with torch.autocast(self._device.type, enabled=False):
                 total.backward()
 

@@ -1,0 +1,99 @@
+"""A parallelizer from the user's own stages and their `torch.distributed.pipelining` schedule."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from shardparity.config.plan import Plan
+from shardparity.parallelizers.protocol import Context
+from shardparity.parallelizers.training.microbatches import Microbatch
+from shardparity.parallelizers.training.trainer import Trainer
+from shardparity.system.errors import UsageError
+
+Objective = Callable[[int, Any], Tensor]
+
+
+class Scheduled:
+    """`cut(model, mesh)` returns this rank's stage, or a list of them.
+
+    `schedule(stage, mesh, n_microbatches, loss_fn)` is given that, and returns a new schedule. `loss_fn` is a mean over
+    one micro-batch, so the schedule is to average them, as torch's do by default.
+    """
+
+    unsupported_checks: ClassVar = {"generate": "a schedule answers on its last stage alone, and has no cache"}
+
+    def __init__(self, cut: Callable[..., Any], schedule: Callable[..., Any]) -> None:
+        self.function, self._schedule = cut, schedule
+
+    def rows_multiple(self, plan: Plan) -> int:
+        return plan.microbatches_a_pass
+
+    def declines(self, model: nn.Module, plan: Plan) -> str | None:
+        return None if plan.pp > 1 else "a schedule is for a pipeline; add --pp 2"
+
+    def parallelize(self, model: nn.Module, context: Context) -> nn.Module:
+        stages = self.function(model, context.mesh, **context.options)
+
+        def schedule(count: int, loss: Callable[..., Tensor]) -> Any:
+            return self._schedule(stages, context.mesh, count, loss)
+
+        return _Pipeline(stages if isinstance(stages, list | tuple) else [stages], schedule, context).train(
+            model.training
+        )
+
+    def trainer(self, model: Any, context: Context, **settings: Any) -> Trainer:
+        return Trainer(model, context, schedule=model.backward, **settings)
+
+
+class _Pipeline(nn.Module):
+    def __init__(self, stages: Sequence[nn.Module], schedule: Callable[..., Any], context: Context) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList(stages)
+        self._schedule, self._count, self._device = schedule, context.plan.microbatches_a_pass, context.device
+        self._names = list(context.example_inputs or ())
+
+    def forward(self, *first: Any, **inputs: Any) -> Any:
+        outputs: dict[int, Any] = {}
+
+        def keep(index: int, output: Any) -> Tensor:
+            outputs[index] = output
+            return torch.zeros((), device=self._device)
+
+        self._run("eval", dict(zip(self._names, first, strict=False)) | inputs, keep)
+        return tree_map(_joined, *(outputs[index] for index in sorted(outputs))) if outputs else None
+
+    def backward(self, microbatches: Sequence[Microbatch], objective: Objective) -> None:
+        """A schedule has a fixed number of micro-batches. Fewer are repeated, and share their weight out."""
+        owners = [index % len(microbatches) for index in range(self._count)]
+        if len({str([getattr(leaf, "shape", None) for leaf in tree_leaves(each)]) for each in microbatches}) > 1:
+            raise UsageError("a schedule needs micro-batches of one shape; add --training pad=right")
+        batch = tree_map(_stacked, *(dict(microbatches[owner]) for owner in owners))
+
+        def loss(index: int, output: Any) -> Tensor:
+            return objective(owners[index], output) * (self._count / owners.count(owners[index]))
+
+        # torch's schedules divide all that a weight's gradient holds, and so what earlier passes left there too.
+        earlier = {weight: weight.grad for weight in self.parameters() if weight.grad is not None}
+        self.zero_grad()
+        self._run("step", batch, loss)
+        for weight, gradient in earlier.items():
+            weight.grad = gradient if weight.grad is None else gradient + weight.grad
+
+    def _run(self, method: str, arguments: Mapping[str, Any], loss: Objective) -> None:
+        """The first argument goes to the first stage. Every stage gets the others, by name."""
+        (_, first), *others = arguments.items()
+        schedule = self._schedule(self._count, lambda output, number: loss(int(number), output))
+        numbers = torch.arange(self._count, device=self._device)
+        getattr(schedule, method)(first, target=numbers, return_outputs=False, **dict(others))
+
+
+def _stacked(*parts: Any) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[0].ndim else parts[0]
+
+
+def _joined(*parts: Any) -> Any:
+    """A loss is the mean of the micro-batches' own."""
+    return torch.stack(parts).mean() if isinstance(parts[0], Tensor) and not parts[0].ndim else _stacked(*parts)

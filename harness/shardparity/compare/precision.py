@@ -46,7 +46,7 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     tables = {place: each for place, each in buffers if each is not None and each.is_complex()}
     for module, name in tables:
         module._buffers[name] = None
-    model.to(dtype)
+    nn.Module.to(model, dtype)
     for (module, name), buffer in (wide | tables).items():
         module._buffers[name] = buffer
     if dtype == torch.float64 and hasattr(model, "set_experts_implementation"):

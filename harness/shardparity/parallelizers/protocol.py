@@ -29,6 +29,8 @@ class Context:
     """Keyword arguments that the model can be called with."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The user's arguments for `parallelize`."""
+    sums_gradients: bool = False
+    """What the parallelizer has said: that its ranks add their gradients up, and do not average them."""
     places: Mapping[str, Place] = field(default_factory=dict)
     """For a trainer: where in the unsplit model each of the split model's weights belongs."""
 
@@ -44,6 +46,7 @@ class Parallelizer(Protocol):
       It is asked in one process, before any rank starts.
     - `answers_on_every_stage = True` makes it a mismatch if an early stage of a pipeline returns None.
     - `length_multiple` and `rows_multiple`, each a number or a function of the plan, which all calls then keep to.
+    - `sums_gradients = True`, if its replicas add their gradients up.
     - `unsupported_checks`, from the name of a check to the reason.
     - `shards(model, context)`, from names in the split model's `named_parameters()` to `Shard`s.
     - `save_pretrained(model, folder, context)`, its own way to save a split model for plain `from_pretrained`.

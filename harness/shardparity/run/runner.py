@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 SETUP_SECONDS = 3600
 # Nor is importing a large library, but that must not hang for an hour.
 IMPORT_SECONDS = 120
-_ABOUT_SHAPES = re.compile(r"divis|multiple|shape|size|length|seq|AssertionError", re.IGNORECASE)
+_ABOUT_SHAPES = re.compile(r"divisible|divide|multiple|shape|size|length|seq|AssertionError", re.IGNORECASE)
 LEAST_RANK_BYTES = 100 * 2**20
 
 
@@ -227,7 +227,11 @@ def _about_multiples(case: Case, error: JobFailedError) -> str:
     """A split along the sequence mostly takes only some lengths, and the usual one is odd."""
     degree = math.prod(case.plan.degrees[axis] for axis in case.plan.further_axes) * case.plan.tp
     is_open = degree > 1 and case.settings.length_multiple == 1 and not is_trusted(case.settings.parallelizer)
-    if not (is_open and _ABOUT_SHAPES.search(str(error) + error.details * ("SIGABRT" in str(error)))):
+    if not (
+        is_open
+        and str(error).startswith("rank")
+        and _ABOUT_SHAPES.search(str(error) + error.details * ("SIGABRT" in str(error)))
+    ):
         return ""
     return f". If the split takes only some lengths, add --length-multiple {degree}, or {2 * degree} for zigzag order"
 

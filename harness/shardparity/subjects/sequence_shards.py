@@ -21,6 +21,8 @@ class SequenceShards:
     """Learned from one call, so that no later call can pass by being read in another way."""
 
     group: dist.ProcessGroup
+    divisor: int
+    """By which the ranks divide the sum of their gradients, and so how many times each one's part must count."""
     order: str = ORDERS[0]
     forms: set[tuple[int, tuple[int, ...]]] = field(default_factory=set)
     """Of the outputs that are shards: the sequence's axis, and their sizes but for that and the rows."""
@@ -28,9 +30,9 @@ class SequenceShards:
     """Where each rank has a loss of its own, what the sum of those is to be multiplied by."""
 
     @classmethod
-    def find(cls, own: Any, unsplit: Any, group: dist.ProcessGroup) -> "SequenceShards | None":
+    def find(cls, own: Any, unsplit: Any, group: dist.ProcessGroup, sums_gradients: bool) -> "SequenceShards | None":
         """Collective."""
-        found, wholes = cls(group), dict(tree_flatten_with_path(unsplit)[0])
+        found, wholes = cls(group, 1 if sums_gradients else group.size()), dict(tree_flatten_with_path(unsplit)[0])
         for path, leaf in tree_flatten_with_path(own)[0]:
             whole: Any = wholes.get(path)
             if _is_plain(leaf) and _is_plain(whole) and leaf.ndim == whole.ndim:
@@ -75,9 +77,8 @@ class SequenceShards:
         self.forms.add((axis, _form(whole, axis)))
 
     def _whole(self, own: torch.Tensor, axis: int) -> torch.Tensor:
-        """Ranks average their gradients, as replicas do. So each one's part counts as many times as there are ranks."""
         parts = [part.to(own.device) for part in self._from_every_rank(own)]
-        parts[self.group.rank()] = _Amplified.apply(own, len(parts))
+        parts[self.group.rank()] = _Amplified.apply(own, self.divisor)
         return _joined(parts, axis, self.order)
 
     def _from_every_rank(self, own: torch.Tensor) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -55,6 +55,8 @@ class Twin(Subject):
     """Of one call, where the plan has further axes."""
     hint: str | None = None
     """What would explain a mismatch."""
+    unmeasured: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """For `--cover`. A split under another plan only loads a checkpoint, so its lines are not checked."""
     _shards: list[SequenceShards] = field(default_factory=list)
     _joining: list[RemovableHandle] = field(default_factory=list)
     _folders: Iterator[int] = field(default_factory=itertools.count)
@@ -62,7 +64,8 @@ class Twin(Subject):
 
     def split(self, model: nn.Module, plan: Plan | None = None) -> Any:
         if plan is not None:
-            return self._parallelize(model, plan) if plan.splits else model
+            with self.unmeasured():
+                return self._parallelize(model, plan) if plan.splits else model
         if self.context.plan.further_axes and self.products is None:
             self._try_further_axes(copy_of(model).eval())
         self.calls.hooks.before_split(model)
@@ -149,7 +152,7 @@ class Twin(Subject):
             own = call_with(twin, batch.labelled)
         self.products = watch.products
         for axis in self.context.plan.further_axes:
-            if found := SequenceShards.find(own, unsplit, mesh.get_group(axis)):
+            if found := SequenceShards.find(own, unsplit, mesh.get_group(axis), self.context.sums_gradients):
                 self._shards.append(found)
                 warnings.warn(str(found), ParityWarning, stacklevel=1)
 

@@ -44,6 +44,19 @@ def unreached_lines(parallelizer: Any, model: nn.Module, builder: str) -> Iterat
             lines[name] = _by_function(ast.parse(path.read_bytes()), set(statements), set(missing))
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    import coverage
+
+    measure = coverage.Coverage.current()
+    assert measure is not None
+    measure.stop()
+    try:
+        yield
+    finally:
+        measure.start()
+
+
 def _file_of(parallelizer: Any) -> Path:
     owner = getattr(parallelizer, "function", None) or parallelizer
     code = getattr(inspect.unwrap(getattr(owner, "parallelize", owner)), "__code__", None)

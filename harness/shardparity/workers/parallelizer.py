@@ -20,6 +20,7 @@ from shardparity.system.errors import UsageError, refusing, suggestion
 from shardparity.system.importing import import_user_module, load_module_file
 from shardparity.workers.models import build_for
 
+_MULTIPLES = ("length_multiple", "rows_multiple")
 _SCHEDULES = "torch.distributed.pipelining.schedules"
 
 
@@ -54,14 +55,18 @@ class ParallelizerWorker:
         methods -= {"trainer"} if getattr(self.parallelizer, "answers_on_every_stage", False) else set()
         classes = tuple(each.__name__ for each in getattr(self.parallelizer, "pretrained_classes", ()))
         return Abilities(
-            frozenset(methods), unsupported, classes, registered_models(), bool(_stated(self.parallelizer))
+            frozenset(methods),
+            unsupported,
+            classes,
+            registered_models(),
+            not stated(self.parallelizer).keys().isdisjoint(_MULTIPLES),
         )
 
     def multiples(self, plan: Plan) -> dict[str, int]:
+        given = {name: each for name, each in stated(self.parallelizer).items() if name in _MULTIPLES}
         with refusing("the parallelizer's length_multiple or rows_multiple raised", "give a function of the plan"):
-            stated = {name: each(plan) if callable(each) else each for name, each in _stated(self.parallelizer).items()}
-        Settings.parse(stated, "the parallelizer")
-        return stated
+            numbers = {name: each(plan) if callable(each) else each for name, each in given.items()}
+        return Settings.parse(numbers, "the parallelizer").model_dump(exclude_unset=True)
 
     def build_model(self, case: Case) -> None:
         """For `declines`, which alone runs against the case's timeout."""
@@ -83,15 +88,15 @@ class ParallelizerWorker:
         return None
 
 
-def _stated(parallelizer: Any) -> dict[str, Any]:
-    """One that runs torch's schedules need not say that they cut a batch evenly."""
+def stated(parallelizer: Any) -> dict[str, Any]:
+    """By an object or its function. One that runs torch's schedules need not say that they cut a batch evenly."""
     owner = getattr(parallelizer, "function", parallelizer)
     names = getattr(getattr(owner, "parallelize", owner), "__globals__", {})
     homes = (getattr(each, "__module__", None) for each in names.values() if isinstance(each, type))
-    stated: dict[str, Any] = {"rows_multiple": lambda plan: plan.microbatches_a_pass} if _SCHEDULES in homes else {}
+    found: dict[str, Any] = {"rows_multiple": lambda plan: plan.microbatches_a_pass} if _SCHEDULES in homes else {}
     for each in (parallelizer, owner):
-        stated |= {name: getattr(each, name) for name in ("length_multiple", "rows_multiple") if hasattr(each, name)}
-    return stated
+        found |= {name: getattr(each, name) for name in (*_MULTIPLES, "sums_gradients") if hasattr(each, name)}
+    return found
 
 
 def _load(settings: Settings, registering: dict[str, str]) -> Any:

@@ -25,13 +25,13 @@ from shardparity.tensors.gathering import from_every_rank
 from shardparity.tensors.messages import pickled
 from shardparity.workers import environment, joining
 from shardparity.workers.checks import check_module, trace
-from shardparity.workers.covering import unreached_lines
+from shardparity.workers.covering import paused, unreached_lines
 from shardparity.workers.determinism import notes_on_determinism
 from shardparity.workers.devices import find_devices
 from shardparity.workers.measuring import measuring, tracing
 from shardparity.workers.messages import RankInputs, RankReport
 from shardparity.workers.models import arithmetic_of, build_for, dtype_of
-from shardparity.workers.parallelizer import ParallelizerWorker
+from shardparity.workers.parallelizer import ParallelizerWorker, stated
 from shardparity.workers.parts import PartKeeper
 
 
@@ -68,7 +68,12 @@ class RankWorker(ParallelizerWorker):
         # Not the batch that is judged, which a tracer could bake in unnoticed.
         examples = batch.to(device, dtype).rolled(-1).labelled
         context = Context(
-            plan=plan, mesh=mesh_for(plan, device), device=device, example_inputs=examples, options=case.options
+            plan=plan,
+            mesh=mesh_for(plan, device),
+            device=device,
+            example_inputs=examples,
+            options=case.options,
+            sums_gradients=bool(stated(self.parallelizer).get("sums_gradients")),
         )
         built = build_for(case)
         model = move(built.model, device)
@@ -95,6 +100,7 @@ class RankWorker(ParallelizerWorker):
             folder=self._scratch,
             parallelizer=self.parallelizer,
             context=context,
+            unmeasured=paused if settings.cover else contextlib.nullcontext,
         )
 
     def observe(self, case: Case, parts_folder: Path) -> Pickled[RankReport]:

@@ -65,6 +65,8 @@ class Trainer:
         self._device = context.device if context else next(model.parameters()).device
         self._precision = None if precision == torch.float32 else precision
         self._loss, self._schedule = loss, schedule or self._one_by_one
+        self._divisor = 1 if context and context.sums_gradients else self._plan.replicas
+        """By which the replicas divide the sum of their gradients."""
         self._check_settings()
         self.steps, self.loss_scale = 0, self.training.loss_scale if precision == torch.float16 else 1.0
         self._passes = self._clean_steps = 0
@@ -108,8 +110,8 @@ class Trainer:
             def weighted(index: int, output: Any) -> torch.Tensor:
                 loss, share = self._loss(output, prepared[first + index]), shares[first + index]
                 losses[first + index] = loss.item()
-                # Replicas' gradients are averaged. With no labels, a mean loss is NaN, and must count for nothing.
-                return (loss if share else loss.nan_to_num()) * (share * self._plan.replicas * self.loss_scale)
+                # With no labels, a mean loss is NaN, and must count for nothing.
+                return (loss if share else loss.nan_to_num()) * (share * self._divisor * self.loss_scale)
 
             return weighted
 

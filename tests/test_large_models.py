@@ -20,7 +20,7 @@ from shardparity.config.settings import Settings
 from shardparity.inputs.make import make_batch
 from shardparity.parallelizers.builtin.full_size import first_layers_remarks
 from shardparity.run.matrix import with_recipes
-from shardparity.workers.memory import needed
+from shardparity.workers.memory import Size, needed
 
 GIANT = {
     "model_type": "llama",
@@ -124,8 +124,8 @@ def test_first_layers_keep_their_weights_and_later_files_are_not_opened(shardpar
 def test_a_narrow_dtype_is_judged_against_float32_where_float64_does_not_fit(shardparity, save_tiny, split, outcome):
     spec = resolve(str(save_tiny("BertModel"))).specs[0]
     case = Case(spec, Plan(tp=2), "forward", {}, Settings(dtype="bfloat16"))
-    count = sum(weight.numel() for weight in skeleton(spec).parameters())
-    between = (needed(case, count, torch.float32, 2) + needed(case, count, torch.float64, 2)) / 2 / 2**30
+    size = Size.of(skeleton(spec))
+    between = (needed(case, size, torch.float32, 2) + needed(case, size, torch.float64, 2)) / 2 / 2**30
     words = ["check", spec.location, "--tp", 2, "--checks", "forward", "--memory", between]
     result = shardparity(*words, "--dtype", "bf16", "--parallelizer", f"splits:{split}").result
     assert result["outcome"] == outcome

@@ -1,7 +1,6 @@
 """The stacks that people train with: each right version passes, and a subtly wrong one fails at the right place."""
 
 import re
-import runpy
 
 import pytest
 
@@ -25,7 +24,9 @@ def check(shardparity):
 def test_an_example_runs(name, folder, project_root, monkeypatch):
     """Each raises unless its checks pass."""
     monkeypatch.syspath_prepend(project_root / "examples")
-    assert "assert_parity" in runpy.run_path(project_root / f"examples/{name}.py", run_name="__main__")
+    file, names = project_root / f"examples/{name}.py", {"__name__": "__main__"}
+    exec(compile(file.read_text(), file, "exec"), names)
+    assert "assert_parity(" in file.read_text().rpartition("__main__")[2]
 
 
 def test_cp_is_an_axis():
@@ -43,6 +44,7 @@ def test_cp_is_an_axis():
         ":tagger --tp 2 --parallelizer :by_blocks --checks training --training optimizer=muon",
         slow(":by_token --cp 2 --parallelizer :summed_as_stated --checks gradients"),
         slow(":tagger --pp 2 --parallelizer :ByHand"),
+        slow(":with_dropout_and_statistics --pp 2 --parallelizer :pipeline --checks training,dropout"),
         slow(":tagger --tp 2 --parallelizer lightning --option parallelize_fn=:fabric_style"),
         slow(":tagger --tp 2 --parallelizer :by_blocks --checks checkpoint --training optimizer=torch.optim:NAdam"),
         slow(":tagger --fsdp 2 --parallelizer :in_bfloat16 --dtype bfloat16"),
@@ -74,7 +76,7 @@ def test_a_right_version_passes_every_check(check, line):
         slow(":tagger --pp 2 --parallelizer :ByHandDividedTwice --checks gradients",
              "accumulated gradient of head.bias"),
         slow(":mixture --dp 2 --parallelizer :replicated --checks training --training optimizer=:groups_by_name",
-             "update of experts.weight"),
+             "the optimizer's groups"),
         slow(":tagger --tp 2 --parallelizer :by_blocks --checks training --training optimizer=:muon_on_shards",
              "update of blocks.*.up.weight"),
         slow("adapted:build --tp 2 --parallelizer adapted:SavesItsOwnPart --checks checkpoint",

@@ -185,6 +185,18 @@ def no_optimizer(model):
 pipeline = own_schedule.pipeline
 
 
+def with_dropout_and_statistics():
+    model, inputs, loss = tagger()
+    for block in model.blocks.values():
+        block.down = nn.Sequential(nn.Dropout(0.1), nn.Flatten(0, 1), nn.BatchNorm1d(40), block.down)
+        block.down.register_forward_hook(_in_rows_again)
+    return model, inputs, loss
+
+
+def _in_rows_again(_, args, output):
+    return output.unflatten(0, args[0].shape[:2])
+
+
 def _divided_twice(module, mesh, count, loss_fn):
     return own_schedule.schedule(module, mesh, count, lambda *given: loss_fn(*given) / count)
 
@@ -229,7 +241,8 @@ class ByHandDividedTwice(ByHand):
 
 
 def fabric_style(model, mesh):
-    assert mesh["data_parallel"].size() == 1
+    if mesh["data_parallel"].size() > 1:
+        return fully_shard(model, mesh=mesh["data_parallel"])
     return by_blocks(model, {"tp": mesh["tensor_parallel"]})
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shardparity.cases.checks import CHECKS, Check
@@ -29,6 +30,8 @@ class Case:
     notes: tuple[str, ...] = ()
     turn: int | None = None
     """Which share of the varied calls it makes. None for all."""
+    weights_folder: Path | None = None
+    """Where the processes of this machine share a checkpoint's weights."""
 
     @property
     def traits(self) -> Check:
@@ -43,6 +46,13 @@ class Case:
     def has_own_schedule(self) -> bool:
         """The parallelizer's trainer drives a pipeline, whose last stage alone has the output."""
         return "trainer" in self.methods and self.plan.pp > 1
+
+    @property
+    def begins_without_float64(self) -> bool:
+        """Real weights in float32 on the CPU get the plain run first, and others as they are needed."""
+        settings = self.settings
+        is_calibrated = settings.atol is None and settings.rtol is None and not settings.simulate
+        return self.spec.is_checkpoint and settings.dtype == "float32" and is_calibrated
 
     @property
     def variant(self) -> str:

@@ -28,8 +28,6 @@ class Check:
     """The check whose runs measure its noise too. Its module's `measured_by` takes one of those."""
     covers_every_argument: bool = False
     """Its result lists the model's arguments that no call gave."""
-    may_use_all_cores: bool = False
-    """Even in the plain float32 run, since that makes no choice for the twin which rounding could change."""
     traced_passes: int | None = None
     """How many a diagnosis traces, or None for all. After an update, every value differs a little."""
     diagnoses_first_twin: bool = False
@@ -49,7 +47,7 @@ class Check:
 
 _ROWS = (
     Check("forward", _BOTH_MODES, on_the_cpu="compared", draws_show_in_float64=True, covers_every_argument=True,
-          may_use_all_cores=True, has_script=True, outside_the_core=True),
+          has_script=True, outside_the_core=True),
     Check("roundtrip", _BOTH_MODES, needs_methods=("deparallelize",), traced_passes=0, diagnoses_first_twin=True,
           outside_the_core=True, cost=0.4),
     Check("gradients", trains=True, on_the_cpu="compared", draws_show_in_float64=True, has_script=True,

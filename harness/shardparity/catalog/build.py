@@ -3,6 +3,7 @@
 import contextlib
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +37,12 @@ class Built:
 
 
 def build(
-    spec: ModelSpec, seed: int = 0, attention: str | None = None, growth: Growth | None = None, is_narrow: bool = False
+    spec: ModelSpec,
+    seed: int = 0,
+    attention: str | None = None,
+    growth: Growth | None = None,
+    is_narrow: bool = False,
+    folder: Path | None = None,
 ) -> Built:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "construction"))
@@ -47,7 +53,7 @@ def build(
             if attention:
                 _set_attention(built.model, attention, spec)
         elif spec.is_checkpoint:
-            model, missing = load_checkpoint(spec, attention)
+            model, missing = load_checkpoint(spec, attention, folder)
             note = f"seeded, since the checkpoint lacks them: {some_of(missing)}"
             built = Built(model, notes=[note] if missing else [])
         else:

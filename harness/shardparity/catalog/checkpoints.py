@@ -16,6 +16,7 @@ from shardparity.catalog.configs import class_of, read_config
 from shardparity.catalog.first_layers import files_of_first_layers, with_first_layers
 from shardparity.catalog.hub import hub_failure, require_one_of
 from shardparity.system.errors import UsageError, one_line, some_of
+from shardparity.tensors.mapping import map_weights
 
 _SAFE_FILES = ("model.safetensors", "model.safetensors.index.json")
 WEIGHT_FILES = (*_SAFE_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -26,8 +27,8 @@ def checkpoint_config(spec: ModelSpec) -> Any:
     return with_first_layers(config, spec.layers)[0] if spec.layers else config
 
 
-def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[str]]:
-    """The model in float32, and the names of the weights that the checkpoint did not supply."""
+def load_checkpoint(spec: ModelSpec, attention: str | None, folder: Path | None) -> tuple[Any, list[str]]:
+    """The model in float32, mapped from `folder`, and the names of the weights that the checkpoint did not supply."""
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
     if not attention and compat.attention_of(read_config(spec)) not in (None, "eager", "sdpa"):
         # A config may name a Hub kernel, or flash attention, for which transformers fetches one.
@@ -49,9 +50,7 @@ def load_checkpoint(spec: ModelSpec, attention: str | None) -> tuple[Any, list[s
             _require_safetensors(spec)
         with files as location:
             model, report = class_of(spec).from_pretrained(location, **options)
-            for weight in model.parameters():
-                # Weights may be mapped from the file, where their alignment can change the last bit of a product.
-                weight.data = weight.data.clone()
+            map_weights(model, folder)
     except pickle.UnpicklingError:
         raise UsageError(
             f"the weights file of {spec.location} holds no tensors, or more than tensors; "

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from shardparity.tensors.mapping import free_copy
+
 Model = TypeVar("Model", bound=nn.Module)
 _IMMUTABLE = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set, list}
@@ -60,6 +62,8 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     if id(value) in memo:
         return memo[id(value)]
     if kind is nn.Parameter:
+        if (mapped := free_copy(value)) is not None:
+            memo[id(value)] = nn.Parameter(mapped, value.requires_grad)
         return value.__deepcopy__(memo)
     if kind is dict and all(type(key) is str for key in value):
         own = memo[id(value)] = {}

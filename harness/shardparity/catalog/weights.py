@@ -16,7 +16,13 @@ EMBEDDING_SPREAD = 0.3
 def neutral_weights(model: nn.Module) -> list[str]:
     """Weights that are all zeros or all ones, as an untrained model or a fresh adapter has them, frozen or not."""
     floats = ((name, each) for name, each in model.named_parameters() if each.is_floating_point() and each.numel())
-    return [name for name, weight in floats if not weight.any() or (weight == 1).all()]
+    return [name for name, weight in floats if _is_neutral(weight.detach())]
+
+
+def _is_neutral(weight: torch.Tensor) -> bool:
+    """The first element mostly tells."""
+    first = weight[(0,) * weight.ndim]
+    return float(first) in (0, 1) and bool((weight == first).all())
 
 
 @torch.no_grad()

@@ -1,6 +1,8 @@
 """What is saved while split loads unsplit and under another plan, and resumes as if never interrupted."""
 
+import json
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from shardparity.catalog.adapters import is_of_transformers
 from shardparity.catalog.copying import copy_of
 from shardparity.catalog.units import freeze
 from shardparity.compare.observation import Measured, Observation
-from shardparity.config.call_kinds import keyed
+from shardparity.config.call_kinds import keyed, unkeyed
 from shardparity.config.plan import Plan
 from shardparity.inputs.calls import Call
 from shardparity.parallelizers.training.merged import mergeable, own_buffers
@@ -84,7 +86,9 @@ def _interrupted(subject: Twin, blank: nn.Module, seen: Observation) -> None:
             run.warm_up()
         run.load(folder)
         seen.values[f"changed by loading {name}"] = some_of(_changed(saved, _digests(run)))
-    _resume(run, saved_at, seen)
+        if plan is None:
+            _resume(run, saved_at, seen)
+        del run
 
 
 def _with_a_frozen_layer(subject: Subject, model: nn.Module, seen: Observation, call: Call) -> None:
@@ -126,7 +130,7 @@ def _lost_by_own_save(subject: Subject, blank: nn.Module) -> str:
 def _uninterrupted(subject: Subject, blank: nn.Module, seen: Observation) -> None:
     """The reference saves only to learn what transformers itself does not bring back."""
     run, saved_at = TrainingRun(subject, copy_of(blank), mixed=True), subject.settings.training.steps - 1
-    for number in range(saved_at):
+    for number in range(0 if subject.lent else saved_at):
         run.step(number)
     seen.values["checkpoints kept"] = str(list(range(saved_at + 1))[-subject.settings.training.keep_checkpoints :])
     if is_of_transformers(run.twin):
@@ -141,17 +145,27 @@ def _uninterrupted(subject: Subject, blank: nn.Module, seen: Observation) -> Non
         seen.values["lost by from_pretrained"] = lost
     subject.calls.keep(seen)
     seen.values |= {f"changed by loading {how}": "" for how in ("unsplit", "under another plan", "under the same plan")}
-    _resume(run, saved_at, seen)
+    if subject.lent:
+        seen.values |= subject.lent.values
+    else:
+        _resume(run, saved_at, seen)
 
 
 def measured_by(trained: Observation) -> Observation:
-    """The reference never stops, so its floats are those of `training`'s last step."""
+    """The reference never stops, so its values are those of `training`'s last step."""
     floats = {name: value for name, value in trained.values.items() if isinstance(value, Measured)}
     losses, each = floats["loss"].tensor, floats["loss of each micro-batch"].tensor
-    seen = Observation({f"resumed {name}": value for name, value in floats.items() if value.kind == "update"})
-    seen.values["resumed loss"] = Measured(losses[-1:])
-    seen.values["resumed loss of each micro-batch"] = Measured(each.chunk(len(losses))[-1])
+    seen = Observation()
+    seen.values["resumed loss of each micro-batch"] = Measured(each.chunk(len(losses))[-1], is_later=True)
+    seen.values["resumed loss"] = Measured(losses[-1:], by_step=True)
+    seen.values["resumed loss scales"] = str(json.loads(str(trained.values["loss scales"]))[-1:])
+    updates = (name for name in trained.values if name.startswith("update of ") and not unkeyed(name)[1])
+    seen.values |= {f"resumed {name}": _as_resumed(trained.values[name]) for name in updates}
     return seen
+
+
+def _as_resumed(update: Any) -> Any:
+    return replace(update, kind="resumed update") if isinstance(update, Measured) else update
 
 
 def _resume(run: TrainingRun, step: int, seen: Observation) -> None:
@@ -161,14 +175,14 @@ def _resume(run: TrainingRun, step: int, seen: Observation) -> None:
     run.record(seen, "resumed update", run.updates())
 
 
+def _digest(_: str, whole: torch.Tensor) -> str:
+    return digest(whole)
+
+
 def _digests(run: TrainingRun) -> _Digests:
     """Of the weights and the optimizer's state, with every version that any rank has of each."""
-    kinds = {"weight": run.values(), **run.optimizer_state()}
-    own = {
-        f"{kind} of {name}": digest(value) if isinstance(value, torch.Tensor) else value
-        for kind, values in kinds.items()
-        for name, value in values.items()
-    }
+    kinds = {"weight": run.values(_digest), **run.optimizer_state(_digest)}
+    own = {f"{kind} of {name}": value for kind, values in kinds.items() for name, value in values.items()}
     versions: dict[str, set[Any]] = {"steps taken": {run.trainer.steps}}
     # Replicas differ in their batch statistics, and the first one's count.
     buffers = {f"buffer {name}": {digest(buffer.cpu())} for name, buffer in own_buffers(run.twin).items()}

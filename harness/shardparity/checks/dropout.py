@@ -21,6 +21,8 @@ from shardparity.subjects.choices import Choice
 from shardparity.subjects.draws import KeepingAll, Mask, Pass, Repeating, Watching
 from shardparity.subjects.subject import Subject
 from shardparity.subjects.training_run import TrainingRun
+from shardparity.tensors.contents import sum_of_squares
+from shardparity.tensors.host import to_host
 from shardparity.tensors.weights import local
 
 # By how much of itself the loss is to move, in the steps along its gradient.
@@ -127,18 +129,19 @@ def _slope_fault(subject: Subject, run: TrainingRun, drawn: Pass, loss: float) -
     if subject.dtype != torch.float32:
         return None
     weights = [weight for weight in run.weights.held.values() if weight.grad is not None]
-    own = {name: float(each.double().square().sum()) for name, each in run.gradients().items() if each is not None}
+    squares = run.gradients(lambda _, whole: float(sum_of_squares(whole)))
+    own = {name: each for name, each in squares.items() if each is not None}
     square = sum({name: size for rank in run.weights.from_every_rank(own) for name, size in rank.items()}.values())
     if not 0 < square < math.inf:
         return None
-    starts = [local(weight.detach()).clone() for weight in weights]
+    starts = [to_host(local(weight)).to(weight.device) for weight in weights]
     slopes = [local(weight.grad).clone() for weight in weights]
 
     def move(distance: float) -> None:
         run.weights.reshard()
         with torch.no_grad():
             for weight, start, slope in zip(weights, starts, slopes, strict=True):
-                local(weight).copy_(start + distance * slope)
+                local(weight).copy_(start).add_(slope, alpha=distance)
 
     def loss_at(distance: float) -> float:
         move(distance)

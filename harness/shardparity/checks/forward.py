@@ -20,7 +20,7 @@ from shardparity.catalog.adapters import base_of, is_of_transformers
 from shardparity.catalog.determinism import without_router_loss
 from shardparity.compare.observation import Fault, Measured, Observation, main_value
 from shardparity.compare.padding import padded_positions, padded_rows
-from shardparity.config.call_kinds import keyed
+from shardparity.config.call_kinds import VARIED, is_skipped, keyed
 from shardparity.inputs.batch import Arguments, Batch
 from shardparity.inputs.calls import Call, Row
 from shardparity.inputs.derived import continued
@@ -104,7 +104,8 @@ class _Caller:
         if self._has_extras and not self._seen.waived:
             call = self._subject.usual_call("padded rows, hidden states", *kinds)
             extras = {"output_hidden_states": True, "output_attentions": self._is_eager}
-            extras = {name: value for name, value in extras.items() if not self._subject.calls.skips(name)}
+            skipped = set(self._subject.settings.skip_calls) - {VARIED}
+            extras = {name: value for name, value in extras.items() if not is_skipped(name, skipped)}
             extras |= self._caching(not self._subject.calls.skips("cache"))
             call = replace(call, batch=replace(call.batch, inputs=call.batch.inputs | extras, labels={}))
             output = self._subject.calls.optionally(self._seen, call, lambda call: self.run(call, "states"))

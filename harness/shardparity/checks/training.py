@@ -9,7 +9,7 @@ from torch import nn
 from shardparity.catalog.copying import copy_of
 from shardparity.catalog.determinism import batch_norms, for_training
 from shardparity.catalog.units import freeze
-from shardparity.compare.observation import Measured, Observation
+from shardparity.compare.observation import Fault, Measured, Observation
 from shardparity.inputs.calls import Call
 from shardparity.subjects.choices import Choice
 from shardparity.subjects.subject import Subject
@@ -19,6 +19,7 @@ from shardparity.tensors.weights import buffers_of
 
 _CHANGED = Choice[set[str]]("the buffers that training changes")
 _SET_AFTER_STEPS = Choice[set[str]]("the buffers that after_step alone changes")
+_GROUPS = Choice[dict[str, dict[str, Any]]]("the settings of each weight's group")
 _VALUE = "the first gradient that recomputation changes, with dropout on"
 _DROPOUT = 0.1
 # Another mask changes a gradient by a good part of its size. The order of a sum on an accelerator does not.
@@ -41,6 +42,8 @@ def observe(subject: Subject) -> Observation:
         run.warm_up()
 
     losses, updates = zip(*(run.step(number) for number in range(training.steps)), strict=True)
+    if training.optimizer in training.functions:
+        seen.values["the optimizer's groups"] = _regrouped(subject, run)
     run.record_losses(seen, "loss", losses)
     seen.values["skipped steps"] = str([number for number, update in enumerate(updates) if update.skipped])
     seen.values["loss scales"] = str([float(update.loss_scale) for update in updates])
@@ -65,6 +68,17 @@ def observe(subject: Subject) -> Observation:
         call = subject.usual_call("a layer frozen", "frozen")
         subject.calls.optionally(seen, call, partial(_one_step, subject, second, seen))
     return seen
+
+
+def _regrouped(subject: Subject, run: TrainingRun) -> Fault | None:
+    """Exactly, since a weight decay that is applied wrongly may move a weight less than rounding does."""
+    own = getattr(run.trainer, "optimizer_settings", {})
+    for name, wanted in subject.calls.choices.settle(_GROUPS, own).items():
+        # Another class, as for a distributed form of the optimizer, may mean other things by these names.
+        is_alike = own.get(name, {}).get("optimizer") == wanted.get("optimizer")
+        for key in (key for key in wanted if is_alike and own[name].get(key) != wanted[key]):
+            return Fault(f"{name} has {key}={own[name].get(key)}, and {wanted[key]} in the unsplit model")
+    return None
 
 
 def _one_step(subject: Subject, model: nn.Module, seen: Observation, call: Call) -> None:

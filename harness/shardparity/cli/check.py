@@ -85,7 +85,7 @@ def _run_cases(session: Session, recording: Recording, model: str | None, class_
     session.look_ahead(cases)
     try:
         for case in cases:
-            with progress.running(case):
+            with progress.running(case, session.passes):
                 recording.add(session.run(case), session.sources)
             progress.finished(record.results[-1])
     finally:

@@ -42,7 +42,7 @@ class Baseline:
 
 
 def runs_of(dtype: torch.dtype, exact: torch.dtype, nudges: int = NUDGED_RUNS) -> list[tuple[torch.dtype, int | None]]:
-    """The plain run, the exact one and the nudged ones."""
+    """The plain run, the exact one and the nudged ones. With no wider dtype, the plain run stands for the exact one."""
     return [(dtype, None), (exact, None), *((dtype, seed) for seed in range(nudges))]
 
 
@@ -63,13 +63,18 @@ def take_baseline(
         tolerances = (DEFAULT_ATOL if atol is None else atol, DEFAULT_RTOL if rtol is None else rtol)
         return Baseline(plain, {name: AllClose(name, value, *tolerances) for name, value in measured.items()})
 
-    exact_run, *nudged_runs = [observe(*run) for run in others]
+    exact_run, *nudged_runs = [
+        replace(plain, values=dict(measured)) if run == first else observe(*run) for run in others
+    ]
     standards: dict[str, Calibrated] = {}
     for name, value in measured.items():
         # A nudged run may leave calls out.
         call = unkeyed(name)[1]
         target = _counterpart(exact_run, name, value)
         nudged = [_counterpart(run, name, value) for run in nudged_runs if call in run.calls or call not in plain.calls]
+        if exact == dtype and nudges <= NUDGED_RUNS:
+            # Of two runs, one is at least half their distance from the exact value. So this noise is never too large.
+            nudged = [(each.double() + target.double()) / 2 for each in nudged]
         standards[name] = Calibrated(name, value, target, nudged, dtype)
     kinds: dict[str, list[Calibrated]] = defaultdict(list)
     for name, value in measured.items():

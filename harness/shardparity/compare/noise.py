@@ -9,7 +9,9 @@ from torch import nn
 
 from shardparity.system.seeds import derive_seed
 
-NUDGED_RUNS = 2
+NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL = 2, 8
+# A prime, so that no two rows of a matrix begin at the same place in it.
+_BLOCK = 262_139
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,19 @@ def nudge(model: nn.Module, seed: int) -> None:
     """Moves each weight to a neighbouring float, up or down."""
     generator = torch.Generator().manual_seed(derive_seed(seed, "nudge"))
     for weight in model.parameters():
-        if weight.is_floating_point():
+        if weight.is_floating_point() and weight.numel() > _BLOCK and weight.is_contiguous() and weight.is_cpu:
+            _nudge_in_blocks(weight.view(-1), generator)
+        elif weight.is_floating_point():
             up = torch.empty(weight.shape, dtype=torch.bool).random_(generator=generator).to(weight.device)
             weight.copy_(torch.nextafter(weight, torch.where(up, weight * 2, torch.zeros_like(weight))))
+
+
+def _nudge_in_blocks(values: torch.Tensor, generator: torch.Generator) -> None:
+    """A float's neighbours are one more and one less, as integers. Each block takes the same steps."""
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.itemsize]
+    steps = torch.randint(2, (_BLOCK,), generator=generator, dtype=integers) * 2 - 1
+    for block in values.split(_BLOCK):
+        block.view(integers).addcmul_(steps[: len(block)], (block != 0).to(integers))
 
 
 def noise_of(exact: torch.Tensor, runs: Iterable[torch.Tensor], dtype: torch.dtype, stored_as: torch.dtype) -> Distance:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardparity.tensors.contents import digest
+from shardparity.tensors.contents import CACHED_ELEMENTS, digest
 from shardparity.tensors.flattening import Fact, flatten
 from shardparity.tensors.host import to_host
 
@@ -73,11 +73,12 @@ class Observation:
 
 def condensed(tensor: torch.Tensor) -> torch.Tensor:
     """A large matrix as a few sums of each row under random signs. Every element still counts, and keeps its row."""
-    if tensor.numel() <= MAX_EXACT_ELEMENTS or tensor.ndim < 2:
+    if tensor.numel() <= MAX_EXACT_ELEMENTS or tensor.ndim < 2 or tensor[0].numel() <= _SUMS_A_ROW:
         return tensor
     rows = tensor.flatten(1)
-    signs = torch.randint(2, (rows.shape[1], _SUMS_A_ROW), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
-    sums = torch.cat([part.double() @ signs.double() for part in rows.split(1024)])
+    signs = torch.randint(2, (rows.shape[1], _SUMS_A_ROW), generator=torch.Generator().manual_seed(0)).double() * 2 - 1
+    # A part in float64 stays in the cache.
+    sums = torch.cat([part.double() @ signs for part in rows.split(max(1, CACHED_ELEMENTS // rows.shape[1]))])
     return sums.div(math.sqrt(rows.shape[1])).to(tensor.dtype)
 
 

@@ -1,8 +1,6 @@
 """Records what every module is given and returns, and the gradients that flow back through it."""
 
 import itertools
-import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,11 +12,11 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardparity.tensors.host import to_host
+from shardparity.tensors.shape_inference import is_inferring_shapes
 from shardparity.tensors.weights import UNSPLIT_PATH, local, mark_paths, plain_name
 
 # A real model's activations are large, and the reference keeps four runs. Later values go unrecorded.
 MAX_BYTES = 2**29
-_SHAPE_INFERENCE = ("_prepare_forward_infra", "_prepare_backward_infra")
 
 
 class Side(Enum):
@@ -77,7 +75,7 @@ class Tracer:
         self._stack.clear()
 
     def _enter(self, path: str, is_hollow: bool, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self._is_on or (not self._stack and _is_inferring_shapes()):
+        if not self._is_on or (not self._stack and is_inferring_shapes()):
             return None
         episode = self.episodes[-1]
         earlier = episode.calls.setdefault(path, [])
@@ -131,11 +129,6 @@ def _paths(twin: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         paths[name] = path = vars(module).get(UNSPLIT_PATH, derived)
         if not (name and path == paths[parent]):
             yield path, module
-
-
-def _is_inferring_shapes() -> bool:
-    """torch's schedules first call each stage on made-up inputs."""
-    return any(frame.f_code.co_name in _SHAPE_INFERENCE for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -24,6 +25,8 @@ _PAIRED = {
     Task.MASKED_LM,
     Task.PRETRAINING,
 }
+# By model, since loading one takes longer than a batch's arithmetic.
+_TOKENIZERS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 @dataclass
@@ -87,11 +90,12 @@ class Processors:
     @cached_property
     def _tokenizer(self) -> Any:
         def load(location: str, **options: Any) -> Any:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(location, **options)
-            # Without its files, transformers builds a tokenizer that knows only the special tokens.
-            if len(tokenizer) <= len(tokenizer.all_special_tokens) + 2:
-                raise FileNotFoundError("no vocabulary file")
-            return tokenizer
+            if (tokenizer := _TOKENIZERS.get(self.request.model)) is None:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(location, **options)
+                # Without its files, transformers builds a tokenizer that knows only the special tokens.
+                if len(tokenizer) <= len(tokenizer.all_special_tokens) + 2:
+                    raise FileNotFoundError("no vocabulary file")
+            return _TOKENIZERS.setdefault(self.request.model, tokenizer)
 
         return self._load("tokenizer", "text", load)
 

@@ -1,6 +1,8 @@
 """A parallelizer from the user's own stages and their `torch.distributed.pipelining` schedule."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +14,7 @@ from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.microbatches import Microbatch
 from shardparity.parallelizers.training.trainer import Trainer
 from shardparity.system.errors import UsageError
+from shardparity.tensors.shape_inference import is_inferring_shapes
 
 Objective = Callable[[int, Any], Tensor]
 
@@ -62,32 +65,59 @@ class _Pipeline(nn.Module):
             outputs[index] = output
             return torch.zeros((), device=self._device)
 
-        self._run("eval", dict(zip(self._names, first, strict=False)) | inputs, keep)
+        self._run("eval", dict(zip(self._names, first, strict=False)) | inputs, keep, self._count)
         return tree_map(_joined, *(outputs[index] for index in sorted(outputs))) if outputs else None
 
     def backward(self, microbatches: Sequence[Microbatch], objective: Objective) -> None:
-        """A schedule has a fixed number of micro-batches. Fewer are repeated, and share their weight out."""
+        """A schedule has a fixed number of micro-batches. Fewer are repeated, and the repeats weigh nothing."""
         owners = [index % len(microbatches) for index in range(self._count)]
         if len({str([getattr(leaf, "shape", None) for leaf in tree_leaves(each)]) for each in microbatches}) > 1:
             raise UsageError("a schedule needs micro-batches of one shape; add --training pad=right")
         batch = tree_map(_stacked, *(dict(microbatches[owner]) for owner in owners))
 
         def loss(index: int, output: Any) -> Tensor:
-            return objective(owners[index], output) * (self._count / owners.count(owners[index]))
+            if index < len(microbatches):
+                return objective(index, output) * self._count
+            floats = (each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad)
+            return torch.stack([each.sum() * 0 for each in floats]).sum()
 
         # torch's schedules divide all that a weight's gradient holds, and so what earlier passes left there too.
         earlier = {weight: weight.grad for weight in self.parameters() if weight.grad is not None}
         self.zero_grad()
-        self._run("step", batch, loss)
+        self._run("step", batch, loss, len(microbatches))
         for weight, gradient in earlier.items():
             weight.grad = gradient if weight.grad is None else gradient + weight.grad
 
-    def _run(self, method: str, arguments: Mapping[str, Any], loss: Objective) -> None:
+    def _run(self, method: str, arguments: Mapping[str, Any], loss: Objective, real: int) -> None:
         """The first argument goes to the first stage. Every stage gets the others, by name."""
         (_, first), *others = arguments.items()
         schedule = self._schedule(self._count, lambda output, number: loss(int(number), output))
         numbers = torch.arange(self._count, device=self._device)
-        getattr(schedule, method)(first, target=numbers, return_outputs=False, **dict(others))
+        with contextlib.ExitStack() as stack:
+            for stage in self.stages:
+                stack.enter_context(_keeping_buffers(stage, real))
+            getattr(schedule, method)(first, target=numbers, return_outputs=False, **dict(others))
+
+
+@contextlib.contextmanager
+def _keeping_buffers(stage: nn.Module, calls: int) -> Iterator[None]:
+    """Only that many calls leave a trace: no repeat, nor the one that infers shapes, which a script makes but once."""
+    kept: dict[Tensor, Tensor] = {}
+    numbers = itertools.count()
+
+    def before(*_: Any) -> None:
+        restore()
+        if is_inferring_shapes() or next(numbers) >= calls:
+            kept.update({each: each.clone() for each in stage.buffers()})
+
+    def restore() -> None:
+        while kept:
+            buffer, values = kept.popitem()
+            buffer.data.copy_(values)
+
+    with stage.register_forward_pre_hook(before):
+        yield
+    restore()
 
 
 def _stacked(*parts: Any) -> Any:

@@ -1,8 +1,10 @@
 """What a run shows on the terminal: a line for each result, and the table at its end."""
 
 import contextlib
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from threading import Event, Thread
 
 from rich import box
 from rich.console import Console
@@ -10,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardparity.cases.case import Case
+from shardparity.cases.progress import Passes
 from shardparity.reporting import text, unreached
 from shardparity.reporting.text import escape_terminal, explanation, headline, model_label, outcome_label, say
 from shardparity.results.expectations import Expectations
@@ -20,6 +23,7 @@ from shardparity.system.errors import some_of
 # Past this many classes the table has one row a family, to stay readable at a glance.
 MAX_CLASS_ROWS = 30
 MAX_NOTES = 10
+SECONDS_A_LINE = 30
 
 
 def colour(result: Result) -> str:
@@ -112,8 +116,20 @@ class Progress:
         self._console, self._total, self._header, self._done = console, total, header, done
 
     @contextlib.contextmanager
-    def running(self, case: Case) -> Iterator[None]:
-        with self._console.status(Text(escape_terminal(f"{case.spec}, {case.plan}, {case.check}"))):
+    def running(self, case: Case, passes: Callable[[], Passes]) -> Iterator[None]:
+        name, began, has_ended = escape_terminal(f"{case.spec}, {case.plan}, {case.check}"), time.monotonic(), Event()
+
+        def follow() -> None:
+            """A log gets a line now and then, in place of the spinner."""
+            is_live = self._console.is_terminal
+            while not has_ended.wait(1 if is_live else SECONDS_A_LINE):
+                if words := passes().words(time.monotonic() - began):
+                    status.update(Text(f"{name}: {words}")) if is_live else say(self._console, f"{name}: {words}")
+
+        with self._console.status(Text(name)) as status, contextlib.ExitStack() as ending:
+            ending.callback(has_ended.set)
+            if case.spec.is_checkpoint:
+                Thread(target=follow, daemon=True).start()
             yield
 
     def finished(self, result: Result) -> None:

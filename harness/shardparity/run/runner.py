@@ -5,12 +5,14 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardparity.cases.case import Case
 from shardparity.cases.lookahead import RANKS_DONE, Lookahead
+from shardparity.cases.progress import Passes
 from shardparity.cases.spec import ModelSpec, explained
 from shardparity.config.call_kinds import NO_CALL, MarkedCall, marked_call
 from shardparity.config.parallelizers import Abilities, is_trusted
@@ -24,7 +26,7 @@ from shardparity.processes.remote import Remote, Served
 from shardparity.results.result import Failure, Finding, Outcome, Result, Verdict
 from shardparity.results.sources import Sources
 from shardparity.run.references import References, settle
-from shardparity.system.cleanup import temporary_folder
+from shardparity.system.cleanup import new_folder, remove_folder, temporary_folder
 from shardparity.system.errors import MissingError, PlanError, UnavailableError, UnsupportedError, UsageError, one_line
 from shardparity.system.importing import registering_modules
 from shardparity.system.memory import free_memory
@@ -59,6 +61,7 @@ class Runner:
         self._ranks: Pool | None = None
         self._has_loaded = False
         self._reasons: dict[tuple[ModelSpec, Plan], str | None] = {}
+        self._weights_folders: dict[ModelSpec, Path] = {}
 
     def look_ahead(self, cases: list[Case]) -> None:
         """Lets idle workers begin on later cases. Not on an accelerator, where that would disturb the timed case."""
@@ -92,8 +95,26 @@ class Runner:
     def multiples(self, plan: Plan) -> dict[str, int]:
         return self._ask_parallelizer(lambda worker: worker.multiples(plan))
 
+    def with_weights_folder(self, case: Case) -> Case:
+        """One checkpoint at a time has a folder."""
+        if not case.spec.is_checkpoint:
+            return case
+        if case.spec not in self._weights_folders:
+            self._remove_weights()
+            self._weights_folders[case.spec] = new_folder()
+        return replace(case, weights_folder=self._weights_folders[case.spec])
+
+    def passes(self) -> Passes:
+        """Of the case in hand. Another thread may ask."""
+        return Passes.read(next(iter(list(self._weights_folders.values())), None))
+
+    def _remove_weights(self) -> None:
+        while self._weights_folders:
+            remove_folder(self._weights_folders.popitem()[1])
+
     def run(self, case: Case) -> Result:
         began = time.monotonic()
+        Passes().write(case.weights_folder)
         try:
             with self._leased(case.plan.world_size):
                 verdict = self._verdict(case)
@@ -135,6 +156,7 @@ class Runner:
         if self._ranks:
             self._ranks.close()
         self._references.close()
+        self._remove_weights()
 
     def diagnose(self, case: Case, result: Result) -> Result:
         """Runs the case again with every module traced. Whatever comes of that, the verdict stands."""

@@ -40,6 +40,7 @@ class Session:
         self.expectations = Expectations.load(settings.expectations)
         self._runner = Runner(settings, cluster, trusted)
         self.catalog, self.look_ahead = self._runner.catalog, self._runner.look_ahead
+        self.passes = self._runner.passes
         self.on_ranks, self.try_a_collective = self._runner.on_ranks, self._runner.try_a_collective
 
     @cached_property
@@ -110,6 +111,7 @@ class Session:
         return self._runner.sources.digests
 
     def run(self, case: Case) -> Result:
+        case = self._runner.with_weights_folder(case)
         result = self.expectations.judge(self._runner.run(case), self.environment)
         if not result.expected:
             result = self._runner.diagnose(case, result)

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardparity.tensors.shape_inference import is_inferring_shapes
+
 _ATEN = torch.ops.aten
 # These are tagged as random for a dropout that they have inside, where it cannot be watched.
 _FUSED = ("attention", "rnn", "lstm", "gru")
@@ -43,7 +45,7 @@ class _Draws(TorchDispatchMode):
             # A DTensor's operation comes back as those on its local tensors.
             return NotImplemented
         result = func(*args, **kwargs or {})
-        is_real = _is_random(func) and not isinstance(_noise_of(result), FakeTensor)
+        is_real = _is_random(func) and not isinstance(_noise_of(result), FakeTensor) and not is_inferring_shapes()
         return self._drawn(func, args, kwargs or {}, result) if is_real else result
 
     def _drawn(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:

@@ -21,6 +21,9 @@ from shardparity.parallelizers.training.results import Losses, Update
 from shardparity.parallelizers.training.trainer import Loss
 from shardparity.parallelizers.training.whole_optimizers import Optimizers
 from shardparity.tensors.calling import call_with
+from shardparity.tensors.contents import sum_of_squares
+
+_LARGE = 2**20
 
 
 class PlainTrainer:
@@ -68,7 +71,7 @@ class PlainTrainer:
         # The scaler wants one optimizer, and reads only its weights.
         stepper: Any = SimpleNamespace(param_groups=[{"params": list(weights)}], step=self._step)
         self._scaler.unscale_(stepper)
-        norm = torch.nn.utils.clip_grad_norm_(weights, self._training.clip or torch.inf)
+        norm = _clip(list(weights), self._training.clip or torch.inf)
         if self._scaler.is_enabled() or not skip:
             self._scaler.step(stepper)
         self._scaler.update()
@@ -98,6 +101,10 @@ class PlainTrainer:
     def optimizer_state(self) -> State:
         return {name: state for name, weight in self._weights.items() if (state := self._optimizer.state_of(weight))}
 
+    @property
+    def optimizer_settings(self) -> State:
+        return {name: self._optimizer.settings_of(weight) for name, weight in self._weights.items()}
+
     def _loss_of(self, microbatch: Microbatch) -> torch.Tensor:
         with torch.autocast(self._device, self._precision, enabled=self._precision is not None):
             return self._loss(call_with(self._model, microbatch), microbatch)
@@ -109,3 +116,13 @@ class PlainTrainer:
     def _mean(self, microbatches: Sequence[Microbatch], losses: list[float]) -> Losses:
         shares = self._shares(microbatches)
         return Losses(sum(loss * share for loss, share in zip(losses, shares, strict=True) if share), losses)
+
+
+def _clip(weights: list[Any], threshold: float) -> torch.Tensor:
+    """Over millions of elements, torch's own float32 norm is so far off that it would be most of the noise."""
+    gradients = [each.grad for each in weights if each.grad is not None]
+    if not any(each.numel() > _LARGE and each.is_cpu for each in gradients):
+        return torch.nn.utils.clip_grad_norm_(weights, threshold)
+    norm = torch.stack([sum_of_squares(each) for each in gradients]).sum().sqrt()
+    torch.nn.utils.clip_grads_with_norm_(weights, threshold, norm)
+    return norm

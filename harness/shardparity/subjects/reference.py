@@ -22,7 +22,7 @@ from shardparity.subjects.subject import Subject
 from shardparity.system.errors import UnavailableError
 from shardparity.tensors.weights import Place
 
-_SAME_IN_FLOAT64 = 1e-9
+_SAME = {torch.float64: 1e-9, torch.float32: 1e-5}
 _SKIPPED_STEPS = Choice[dict[int, bool]]("the steps that overflow")
 
 
@@ -32,6 +32,8 @@ class ReferenceSubject(Subject):
 
     notes_on_the_loss: list[str] | None
     """None until some run has found them out."""
+    examines_the_loss: bool = False
+    """It is the widest run."""
     notes: list[str] = field(default_factory=list)
 
     def split(self, model: nn.Module, plan: Plan | None = None) -> Any:
@@ -60,7 +62,7 @@ class ReferenceSubject(Subject):
 
     def for_training(self) -> nn.Module:
         model = super().for_training()
-        if self.dtype == torch.float64:
+        if self.examines_the_loss:
             if self.notes_on_the_loss is None:
                 self.notes_on_the_loss = _examine(self, model)
             self.notes += self.notes_on_the_loss
@@ -77,13 +79,13 @@ def _examine(subject: Subject, model: nn.Module) -> list[str]:
             torch.manual_seed(seed)
             return trainer.mean_loss([batch.dealt(part, parts).labelled for part in range(parts)]).mean
 
-    whole = loss(1, seed=0)
-    if abs(whole - loss(1, seed=1)) > _SAME_IN_FLOAT64 * abs(whole):
+    whole, same = loss(1, seed=0), _SAME[subject.dtype]
+    if abs(whole - loss(1, seed=1)) > same * abs(whole):
         raise UnavailableError(
             "the unsplit model draws random numbers in training mode that cannot be switched off; "
             "use nn.Dropout, or keep the rate in an attribute with 'drop' in its name"
         )
-    if subject.batch.rows > 1 and abs(whole - loss(2, seed=0)) > _SAME_IN_FLOAT64 * abs(whole):
+    if subject.batch.rows > 1 and abs(whole - loss(2, seed=0)) > same * abs(whole):
         return [
             "cutting a batch changes this model's loss, as batch norm, a contrastive or router loss or terms with "
             "counts of their own do, so the reference was micro-batched alike"

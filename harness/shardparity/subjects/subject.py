@@ -13,9 +13,11 @@ from torch import nn
 
 from shardparity import compat
 from shardparity.cases.case import Case
+from shardparity.cases.progress import count_a_pass
 from shardparity.catalog.attention import wants_an_eager_copy, with_eager_attention
 from shardparity.catalog.determinism import for_training
 from shardparity.catalog.own_inputs import OwnLoss
+from shardparity.compare.observation import Observation
 from shardparity.compare.precision import comparable
 from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
@@ -23,6 +25,7 @@ from shardparity.inputs.batch import Arguments, Batch
 from shardparity.inputs.calls import Call
 from shardparity.subjects.call_log import CallLog
 from shardparity.subjects.ranks import Ranks
+from shardparity.system.allocator import close_gaps
 from shardparity.system.seeds import derive_seed
 from shardparity.tensors.seeding import reseed
 from shardparity.tensors.weights import Place, Shard
@@ -56,6 +59,8 @@ class Subject(ABC):
     has_drawn: bool = False
     measures_noise: bool = False
     """It is the reference's float64 run or a nudged one, of which only the floats count."""
+    lent: Observation | None = None
+    """For the reference's plain run, what it has seen already in the check that its noise is from."""
     _mode: Mode = field(default_factory=contextlib.nullcontext)
     _pass: str = ""
 
@@ -134,6 +139,10 @@ class Subject(ABC):
         seed = derive_seed(self.settings.seed, f"call{self._pass}")
         reseed(seed + self.ranks.rank * seeded_apart, self.device)
         self.calls.hooks.before_running()
+        if self.case.weights_folder and training and not self.is_reference:
+            close_gaps()
+        if self.case.weights_folder and not self.ranks.rank:
+            count_a_pass(self.case.weights_folder, "the unsplit model" if self.is_reference else "the ranks")
         same_draws = comparable(self.dtype, lambda: setattr(self, "has_drawn", True), self.may_draw)
         with self.arithmetic(), same_draws, self._mode:
             yield

@@ -1,7 +1,7 @@
 """A model that a check has split in order to train it, and what can be read from it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardparity.compare.observation import Measured, Observation, condensed
+from shardparity.compare.observation import MAX_EXACT_ELEMENTS, Measured, Observation, condensed
 from shardparity.config.call_kinds import keyed
 from shardparity.config.plan import Plan
 from shardparity.config.training import ELEMENTWISE, Training
@@ -20,6 +20,7 @@ from shardparity.subjects.choices import Choice
 from shardparity.subjects.objective import loss_in, objective
 from shardparity.subjects.subject import Subject
 from shardparity.subjects.unrounded import unrounded_steps
+from shardparity.system.allocator import release_memory
 from shardparity.system.errors import MissingError, UsageError
 from shardparity.tensors.calling import call_with
 from shardparity.tensors.locating import Original
@@ -28,6 +29,13 @@ from shardparity.tensors.weights import Weights, local, mark_paths
 OVERFLOWING_STEP = 1
 _RETURNED = Choice[list[str]]("what the model returns in training")
 _REQUESTS = ("output_hidden_states", "output_attentions")
+Keep = Callable[[str, torch.Tensor], Any]
+"""What is kept of a weight's whole tensor, given its name."""
+
+
+def _condensed(_: str, whole: torch.Tensor) -> torch.Tensor:
+    own = condensed(whole)
+    return own.clone() if own is whole and whole.numel() > MAX_EXACT_ELEMENTS else own
 
 
 class TrainingRun:
@@ -43,6 +51,8 @@ class TrainingRun:
         is_narrow = subject.dtype in (torch.bfloat16, torch.float16)
         self._subject, self._plan, self._precision = subject, plan, subject.dtype if mixed and is_narrow else None
         model = model.float() if self._precision else model
+        if subject.case.spec.is_checkpoint:
+            release_memory()
         self._original = Original(model)
         mark_paths(model)
         self.twin = subject.split(model, plan)
@@ -163,20 +173,24 @@ class TrainingRun:
         for weight in self.weights.held.values():
             weight.grad = None
 
-    def gradients(self) -> dict[str, torch.Tensor | None]:
-        return self.weights.whole({name: weight.grad for name, weight in self.weights.held.items()})
+    def gradients(self, keep: Keep = _condensed) -> dict[str, Any]:
+        return self.weights.each_whole({name: weight.grad for name, weight in self.weights.held.items()}, keep)
 
-    def values(self) -> dict[str, Any]:
+    def values(self, keep: Keep) -> dict[str, Any]:
         self.weights.reshard()
-        return self.weights.whole(self.weights.held)
+        return self.weights.each_whole(self.weights.held, keep)
 
     def updates(self) -> dict[str, torch.Tensor | str]:
         """How far each weight has moved. In the weight itself, that would be lost beside its size."""
-        moved = {name: value - self._original.weights.get(name, 0) for name, value in self.values().items()}
-        frozen = {name: "some" if moved[name].any() else "none" for name in self._original.frozen & moved.keys()}
-        return moved | frozen
 
-    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        def moved(name: str, value: torch.Tensor) -> torch.Tensor | str:
+            before = self._original.weights.get(name)
+            change = value - (0 if before is None else before)
+            return ("some" if change.any() else "none") if name in self._original.frozen else condensed(change)
+
+        return self.values(moved)
+
+    def optimizer_state(self, keep: Keep = _condensed) -> dict[str, dict[str, Any]]:
         """By what the optimizer keeps, and then by weight."""
         held = self.weights.held
         # Any other state, such as a factored one, shows in the later updates.
@@ -193,7 +207,9 @@ class TrainingRun:
         }
         by_kind = {kind: {name: own[kind] for name, own in state.items() if kind in own} for kind in sorted(kinds)}
         return {
-            kind: {name: int(step) for name, step in own.items()} if kind == "step" else self.weights.whole(own)
+            kind: {name: int(step) for name, step in own.items()}
+            if kind == "step"
+            else self.weights.each_whole(own, keep)
             for kind, own in by_kind.items()
         }
 

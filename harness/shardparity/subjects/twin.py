@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardparity.catalog.copying import copy_of
 from shardparity.catalog.determinism import for_training
-from shardparity.config.parallelizers import splits_as_it_loads
+from shardparity.config.parallelizers import is_trusted, splits_as_it_loads
 from shardparity.config.plan import ENDS, REPLICA_AXES, Plan
 from shardparity.evidence.activations import Products, WatchProducts
 from shardparity.evidence.narrowing import why_rounded
@@ -33,8 +33,10 @@ from shardparity.parallelizers.training.trainer import Trainer
 from shardparity.subjects.reloading import load_like, load_whole
 from shardparity.subjects.sequence_shards import SequenceShards
 from shardparity.subjects.subject import Subject
+from shardparity.system.allocator import release_memory
 from shardparity.system.errors import ParityWarning, PlanError
 from shardparity.tensors.calling import call_with, for_the_model
+from shardparity.tensors.mapping import own_weights
 from shardparity.tensors.weights import Place, Shard
 
 # Past its limit, torch.compile would run the model uncompiled.
@@ -73,6 +75,8 @@ class Twin(Subject):
         self._joining = [
             twin.register_forward_hook(lambda _, __, out, each=each: each.join(out)) for each in self._shards
         ]
+        if self.case.spec.is_checkpoint:
+            release_memory()
         self.holdings.append(holding_of(twin))
         self.hint = self.hint or why_rounded(twin, self.dtype)
         self._is_split = True
@@ -164,6 +168,8 @@ class Twin(Subject):
         examples = Batch(for_the_model(self.context.example_inputs or {})).to(self.device, self._dtype_of(model)).inputs
         context = dataclasses.replace(self._context(plan), example_inputs=examples)
         if not splits_as_it_loads(self.case.methods):
+            if not is_trusted(self.case.settings.parallelizer):
+                own_weights(model)
             return _module(self.parallelizer.parallelize(model, context), "parallelize")
         load = partial(self.parallelizer.from_pretrained, type(model), self._saved(model), context)
         return load_like(model, lambda **settings: _module(load(**settings), "from_pretrained"))

@@ -65,7 +65,7 @@ def name_of(thing: Any) -> str:
 
 def _is_out_of_reach(name: str, module: Any) -> bool:
     file = vars(module).get("__file__") if type(module) is ModuleType and module.__name__ == name else None
-    if not isinstance(file, str) or name == "__main__" or is_installed(file):
+    if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "shardparity") or is_installed(file):
         return False
     # pytest rewrites a test module's assertions, and may import it under a name that it made up.
     is_rewritten = "@py_builtins" in vars(module)

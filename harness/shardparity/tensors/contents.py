@@ -5,6 +5,7 @@ import hashlib
 import torch
 
 _FINGERPRINT_ELEMENTS = 4096
+CACHED_ELEMENTS = 2**18
 # Masks are written into scores as -1e4, -1e9 or the lowest float. Their rounding would swamp the rest.
 MASK_MAGNITUDE = 5e3
 
@@ -24,6 +25,13 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().reshape(-1)
     # A single element counts as contiguous whatever its stride, but cannot then be reinterpreted.
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+def sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:
+    """In float64. On the CPU, such a copy of the whole would be slow to allocate, and a part stays in the cache."""
+    is_large = tensor.is_cpu and not tensor.is_sparse and tensor.numel() > CACHED_ELEMENTS
+    parts = tensor.reshape(-1).split(CACHED_ELEMENTS) if is_large else [tensor]
+    return torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts]).square().sum()
 
 
 def ordinary(tensor: torch.Tensor) -> torch.Tensor:

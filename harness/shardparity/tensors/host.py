@@ -6,6 +6,8 @@ from unittest import mock
 import torch
 from torch.distributed.tensor import DTensor, _redistribute
 
+from shardparity.tensors.mapping import free_copy
+
 # torch 2.11 finds no plan to gather a fused weight's strided shards. Later versions then take the greedy one.
 _LACKS_THE_FALLBACK = not hasattr(_redistribute, "_StridedShardNotDecodableError")
 _PLANNER = _redistribute.DTensorRedistributePlanner
@@ -34,4 +36,6 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     tensor = full_tensor(tensor)
     if tensor.is_meta:
         return tensor.detach()
+    if (mapped := free_copy(tensor)) is not None:
+        return mapped
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +13,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from shardparity.tensors.gathering import all_to_host, from_every_rank
+from shardparity.tensors.host import full_tensor
 
+_LARGE = 2**17
 Item = TypeVar("Item")
 UNSPLIT_PATH = "_shardparity_path"
 _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -119,6 +121,19 @@ class Weights:
         gathered = {name: None if value is None else whole[name] for name, value in given.items() if name in values}
         return self._with_others_pieces(gathered) if self._has_pieces else gathered
 
+    def each_whole(
+        self, values: Mapping[str, Any], keep: Callable[[str, torch.Tensor], Item]
+    ) -> dict[str, Item | None]:
+        """What `keep` makes of each whole tensor. A large one is only lent to it, and must not be kept."""
+        large = [name for name, weight in self.held.items() if weight.numel() > _LARGE and not self._has_pieces]
+        small = self.whole(values, only=self.held.keys() - large)
+        kept = {name: None if each is None else keep(name, each) for name, each in small.items()}
+        for name in large:
+            whole = full_tensor(_dense(values.get(name), self.held[name])).detach().cpu()
+            if name in values:
+                kept[name] = None if values[name] is None else keep(name, whole)
+        return {name: kept[name] for name in self.held if name in kept}
+
     def own_part(self, name: str, whole: torch.Tensor) -> torch.Tensor:
         place, weight = self.places[name], self.held[name]
         piece = whole
@@ -150,7 +165,9 @@ class Weights:
 
 
 def _dense(value: torch.Tensor | None, weight: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(weight) if value is None else value.to_dense() if value.is_sparse else value
+    if value is None:
+        return torch.zeros_like(weight) if isinstance(weight, DTensor) else weight.new_zeros(())
+    return value.to_dense() if value.is_sparse else value
 
 
 def _without_padding(piece: torch.Tensor, place: Place) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from shardparity.catalog.determinism import use_every_expert
 from shardparity.catalog.shrinking.growth import Growth, growth_for
 from shardparity.compare.precision import cast
 from shardparity.config.settings import Settings
+from shardparity.system.allocator import close_gaps, reuse_freed_memory
 from shardparity.system.errors import UsageError
 from shardparity.system.importing import load_attribute
 
@@ -29,21 +31,30 @@ def build_for(case: Case) -> Built:
     settings = case.settings
     attention = settings.attention or ("eager" if "sdpa" in settings.skip_calls else None)
     key = (case.spec, settings.seed, attention, growth_for(case.plan, case.spec), dtype_of(settings))
-    if not case.spec.is_tiny:
-        return _build(*key)
-    kept = _kept(*key)
+    if case.spec.is_checkpoint:
+        reuse_freed_memory()
+    is_mapped = (
+        case.spec.is_checkpoint and case.weights_folder and case.weights_folder.is_dir() and settings.dtype == "float32"
+    )
+    if not (case.spec.is_tiny or is_mapped):
+        return _build(*key, case.weights_folder)
+    kept = _kept(*key, case.weights_folder)
     return Built(copy_of(kept.model), kept.own_inputs, list(kept.notes))
 
 
-def _build(spec: ModelSpec, seed: int, attention: str | None, growth: Growth, dtype: torch.dtype) -> Built:
-    built = build(spec, seed, attention, growth, dtype != torch.float32)
+def _build(
+    spec: ModelSpec, seed: int, attention: str | None, growth: Growth, dtype: torch.dtype, folder: Path | None
+) -> Built:
+    built = build(spec, seed, attention, growth, dtype != torch.float32, folder)
     cast(built.model, dtype)
+    if spec.is_checkpoint:
+        close_gaps()
     if dtype != torch.float32 and use_every_expert(built.model):
         built.notes.append("every token went to every expert, since rounding would flip the routing in this dtype")
     return built
 
 
-# Consecutive cases mostly share a model, and a tiny one is quicker to copy than to build.
+# Consecutive cases mostly share a model, and one that is tiny or mapped is quicker to copy than to build.
 _kept = lru_cache(maxsize=2)(_build)
 
 

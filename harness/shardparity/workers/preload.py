@@ -15,6 +15,8 @@ import_module("shardparity.system.interrupts").allow()
 gc.disable()
 # Libraries ask whether there is a GPU as they load. Asked the usual way, that starts CUDA, which no fork survives.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Threads that spin while they wait are several times slower wherever the cores are shared.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import_module("torch").set_num_threads(1)
 import_module("shardparity.compat").quieten()
 import_module("shardparity.catalog.hub_kernels").guard_fetching()

@@ -19,6 +19,7 @@ from shardparity.results.result import Extent
 from shardparity.subjects.call_log import CallLog
 from shardparity.subjects.ranks import MeshRanks
 from shardparity.subjects.twin import Twin
+from shardparity.system.allocator import release_memory
 from shardparity.system.errors import ParityWarning, UnavailableError
 from shardparity.system.pickling import Pickled
 from shardparity.tensors.gathering import from_every_rank
@@ -105,8 +106,8 @@ class RankWorker(ParallelizerWorker):
 
     def observe(self, case: Case, parts_folder: Path) -> Pickled[RankReport]:
         report = pickled(_observe(case, self.take_twin(), parts_folder))
-        # A split model is full of cycles, and the next case needs its memory. A tiny one's are young and quick to find.
-        gc.collect(1 if case.spec.is_tiny else 2)
+        # A tiny model's cycles are young, and quick to find.
+        gc.collect(1) if case.spec.is_tiny else release_memory()
         return report
 
     def trace(self, extent: Extent) -> Pickled[Record]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,11 @@ from shardparity.cases.spec import Source
 from shardparity.catalog.blame import or_unavailable
 from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.compare.baseline import Baseline
-from shardparity.compare.noise import NUDGED_RUNS
+from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL
 from shardparity.compare.observation import Observation
 from shardparity.compare.standard import LIMITS
 from shardparity.compare.verdict import decide
-from shardparity.config.call_kinds import ADVICE_TO_SKIP
+from shardparity.config.call_kinds import ADVICE_TO_SKIP, unkeyed
 from shardparity.diagnosis.conclusion import Record, conclude
 from shardparity.diagnosis.symptoms import Symptoms
 from shardparity.evidence.activations import share_the_work
@@ -42,6 +43,7 @@ from shardparity.results.result import (
     Verdict,
     unreached_by_all,
 )
+from shardparity.system.allocator import release_memory
 from shardparity.system.errors import UnavailableError
 from shardparity.system.pickling import Pickled
 from shardparity.tensors.mesh import replica_of
@@ -56,7 +58,7 @@ from shardparity.workers.reference_runs import Reference, ReferenceRuns
 _SURELY_RIGHT, _SURELY_WRONG = 5, 10_000
 # With one row, all of a call's error may come from one number, such as a logit. A right split then exceeds ten times
 # the largest of three runs about once in a thousand calls. So below this ratio, more runs are taken.
-_CLOSE_CALL, _NUDGES_FOR_A_CLOSE_CALL = 100, 8
+_CLOSE_CALL = 100
 _NICENESS = 5
 
 
@@ -89,7 +91,14 @@ class ReferenceWorker:
                 break
 
     def verdict(self, case: Case, answers: list[Pickled[RankReport]]) -> Verdict:
-        reference, reports = self._reference(case), [answer.load() for answer in answers]
+        try:
+            return self._verdict(case, [answer.load() for answer in answers])
+        finally:
+            if case.spec.is_checkpoint:
+                release_memory()
+
+    def _verdict(self, case: Case, reports: list[RankReport]) -> Verdict:
+        reference = self._reference(case)
         runs, (evidence, lacking) = reference.runs(case), _evidence(reference, case, reports)
         verdict = _decide(reference, case, [report.observation for report in reports], lacking, None)
         notes = [*reference.notes, *runs.notes, *(note for report in reports for note in report.notes), *verdict.notes]
@@ -173,14 +182,31 @@ def _decide(
     diagnosing = diagnose if case.settings.diagnosis else None
     decide_by = partial(decide, plan=plan, device=runs.against_cpu, failure=failure, diagnose=diagnosing)
     verdict = decide_by(_by_rank(case, runs), observations, lacking)
+    if runs.made is not None:
+        further = reference.more_runs(case)
+        while _is_doubtful(verdict, runs) and (more := next(further, None)):
+            made = [_without(seen, more.impossible) for seen in observations]
+            runs, verdict = more, decide_by(_by_rank(case, more), made, lacking)
+        return verdict
     ratio = verdict.ratio or 0
     # With the usual small eps, all of an update's error comes from the one gradient that is nearest to zero.
     has_few_numbers = runs.calls.made or case.settings.training.functions
     is_close = _SURELY_RIGHT < ratio < _CLOSE_CALL and has_few_numbers and verdict.limit == LIMITS[torch.float32]
     if is_close or (_SURELY_RIGHT < ratio < _SURELY_WRONG and runs.is_abridged):
-        more = reference.full_runs(case, _NUDGES_FOR_A_CLOSE_CALL if is_close else NUDGED_RUNS)
+        more = reference.full_runs(case, NUDGES_FOR_A_CLOSE_CALL if is_close else NUDGED_RUNS)
         return decide_by(_by_rank(case, more), observations, lacking)
     return verdict
+
+
+def _is_doubtful(verdict: Verdict, runs: ReferenceRuns) -> bool:
+    """The plain run is at most one noise from the exact value, so a float64 run could add at most 1 to a ratio."""
+    ratio = verdict.ratio or 0
+    return ratio > LIMITS[torch.float32] - 1 and (runs.nudges < NUDGED_RUNS or ratio < _SURELY_WRONG)
+
+
+def _without(seen: Observation, calls: Collection[str]) -> Observation:
+    """A later run may find that a call which the ranks have made is no standard."""
+    return replace(seen, values={key: value for key, value in seen.values.items() if unkeyed(key)[1] not in calls})
 
 
 def _by_rank(case: Case, runs: ReferenceRuns) -> list[Baseline]:

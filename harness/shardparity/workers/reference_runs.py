@@ -3,20 +3,21 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
 from shardparity.cases.lookahead import DEPTH
+from shardparity.cases.progress import expect_runs
 from shardparity.catalog.blame import is_the_models
 from shardparity.catalog.copying import copy_of, move
 from shardparity.catalog.determinism import for_training
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
-from shardparity.compare.noise import NUDGED_RUNS, nudge
+from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL, nudge
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
 from shardparity.compare.verdict import judge_device
@@ -35,6 +36,7 @@ from shardparity.subjects.portable import Portable
 from shardparity.subjects.ranks import Ranks
 from shardparity.subjects.reference import ReferenceSubject
 from shardparity.subjects.reloading import changed_by_loading
+from shardparity.system.allocator import release_memory
 from shardparity.system.errors import (
     DeviceError,
     UnavailableError,
@@ -59,6 +61,12 @@ class _DrawsError(Exception):
     """The plain run drew other numbers than the float64 run, so it must be made again."""
 
 
+class _Lent(NamedTuple):
+    seen: Observation
+    notes: list[str]
+    has_drawn: bool
+
+
 @dataclass
 class ReferenceRuns:
     """One check of the unsplit model."""
@@ -72,6 +80,7 @@ class ReferenceRuns:
     """Its varied calls had fewer nudged runs. That can only make the noise smaller, so a clear pass stands."""
     nudges: int
     portable: Portable | None
+    exact: torch.dtype
     baselines: list[Baseline] = field(default_factory=list)
     """One for each replica. They are all the same where the replicas train together."""
     choices: dict[int, Choices] = field(default_factory=lambda: defaultdict(Choices))
@@ -82,6 +91,8 @@ class ReferenceRuns:
     against_cpu: Verdict | None = None
     """On an accelerator, how its unsplit run stands against the CPU's."""
     inconclusive_reason: str | None = None
+    made: dict[RunKind, Observation] | None = None
+    """Where more runs may be added later, those so far."""
 
     def calls_of_run(self, nudge_seed: int | None) -> list[Call]:
         if self.portable:
@@ -96,8 +107,8 @@ class Reference:
         self._spec, self._settings, self._replicas = case.spec, case.settings.for_checks(), case.plan.replicas
         self._dtype, self.device = dtype_of(case.settings), find_devices(case.settings.device).claim(0)
         self._runs: dict[tuple[Any, ...], ReferenceRuns] = {}
-        self._lent: dict[tuple[Any, ...], tuple[Observation, list[str]]] = {}
-        """The runs of one check that measure another's noise too, with their notes."""
+        self._lent: dict[tuple[Any, ...], _Lent] = {}
+        """The runs of one check that measure another's noise too."""
         self._notes_on_the_loss: list[str] | None = None
         built = build_for(case)
         self.model, self._own_inputs = built.model, built.own_inputs
@@ -119,12 +130,28 @@ class Reference:
             self._runs = dict(list(self._runs.items())[-DEPTH:] if case.spec.is_tiny else ())
             # Only in float32 is the limit so far above the noise that most verdicts are clear.
             abridges = self._dtype == torch.float32
-            self._runs[key] = self._take_runs(case, abridges=abridges) if is_cpu else self._beside_the_cpu(case)
+            if is_cpu and case.begins_without_float64:
+                self._runs[key] = self._take_runs(replace(case, exact="float32"), nudges=0)
+            else:
+                self._runs[key] = self._take_runs(case, abridges=abridges) if is_cpu else self._beside_the_cpu(case)
         return self._runs[key]
 
     def full_runs(self, case: Case, nudges: int) -> ReferenceRuns:
         """It is not kept, or the next case's figures would depend on this one."""
         return self._take_runs(case, impossible=self.runs(case).impossible, nudges=nudges)
+
+    def more_runs(self, case: Case) -> Iterator[ReferenceRuns]:
+        """For a case that began with the plain run alone. Each has the runs of the one before, and more."""
+        first, exact = self.runs(case), getattr(torch, case.exact)
+        last = NUDGED_RUNS if exact == torch.float64 else NUDGES_FOR_A_CLOSE_CALL
+        for wide, nudges in ((first.exact, 1), (first.exact, NUDGED_RUNS), (exact, last)):
+            runs = replace(first, baselines=[], exact=wide, nudges=nudges)
+            try:
+                self._take_baselines(case, runs, None)
+            except (UnjudgeableError, _DrawsError):
+                yield self.full_runs(case, last)
+                return
+            yield runs
 
     def _take_runs(
         self,
@@ -141,8 +168,9 @@ class Reference:
         calls = Calls(case, varied_calls(case.check), self.model, batch, self._own_inputs)
         watches = not self._has_a_float64_run(case)
         while True:
-            is_abridged = abridges and bool(calls.made)
-            runs = ReferenceRuns(calls, stream, dict(impossible or {}), watches, is_abridged, nudges, portable)
+            is_abridged, exact = abridges and bool(calls.made), getattr(torch, case.exact)
+            runs = ReferenceRuns(calls, stream, dict(impossible or {}), watches, is_abridged, nudges, portable, exact)
+            runs.made = None if nudges or portable else {}
             try:
                 if self._take_baselines(case, runs, device):
                     return runs
@@ -160,10 +188,10 @@ class Reference:
 
     def _take_baselines(self, case: Case, runs: ReferenceRuns, device: torch.device | None) -> bool:
         """False if a later replica cannot make a call that the first one made."""
-        settings, exact = self._settings, getattr(torch, case.exact)
+        settings = self._settings
         for replica in range(1 if case.traits.trains or device else self._replicas):
             observe = partial(self._observe, case, runs, replica, device)
-            own = take_baseline(observe, self._dtype, settings.atol, settings.rtol, exact, runs.nudges)
+            own = take_baseline(observe, self._dtype, settings.atol, settings.rtol, runs.exact, runs.nudges)
             runs.baselines.append(own.completed_by(runs.baselines[0]) if replica else own)
             runs.choices[replica] = Choices(runs.choices[0].made | runs.choices[replica].made)
         for replica in range(len(runs.baselines), self._replicas):
@@ -239,23 +267,36 @@ class Reference:
 
     def trace(self, case: Case, extent: Extent) -> list[list[Record]]:
         """The runs of each baseline again."""
-        subject, kinds = partial(self.subject, case, self.runs(case)), runs_of(self._dtype, getattr(torch, case.exact))
+        subject, kinds = partial(self.subject, case, self.runs(case)), runs_of(self._dtype, self.runs(case).exact)
         replicas = range(1 if case.traits.trains else self._replicas)
         return [[trace(subject(replica, None, *kind), extent) for kind in kinds] for replica in replicas]
 
     def _observe(self, case: Case, runs: ReferenceRuns, *kind: *RunKind) -> Observation:
+        if runs.made is None or kind not in runs.made:
+            seen = self._run(case, runs, *kind)
+            if self._spec.is_checkpoint:
+                release_memory()
+            if runs.made is None:
+                return seen
+            runs.made[kind] = seen
+        return replace(runs.made[kind], values=dict(runs.made[kind].values))
+
+    def _run(self, case: Case, runs: ReferenceRuns, *kind: *RunKind) -> Observation:
         replica, device, dtype, nudge_seed = kind
         key = (case.microbatches, device, dtype, nudge_seed)
-        if lent := self._lent.pop((case.check, *key), None):
-            runs.notes += lent[1]
-            return lent[0]
-        subject, is_plain = self.subject(case, runs, *kind), (dtype, nudge_seed) == (self._dtype, None)
+        lent, is_plain = self._lent.pop((case.check, *key), None), (dtype, nudge_seed) == (self._dtype, None)
+        if lent and not is_plain:
+            runs.notes += lent.notes
+            return lent.seen
+        subject = self.subject(case, runs, *kind)
+        if lent:
+            subject.lent, subject.has_drawn = lent.seen, lent.has_drawn
         # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
         subject.calls.varied = [] if replica else runs.calls_of_run(nudge_seed)
         subject.measures_noise = not is_plain
-        # Where it makes choices that the twin must follow, the plain run rounds as a rank does, on one thread.
-        is_free = not is_plain or (case.traits.may_use_all_cores and dtype == torch.float32)
-        with idle_cores() if self._spec.is_checkpoint and is_free else contextlib.nullcontext():
+        # The plain run rounds as a rank does, on one thread.
+        subject.examines_the_loss = dtype == runs.exact and nudge_seed is None
+        with idle_cores() if self._spec.is_checkpoint and not is_plain else contextlib.nullcontext():
             seen = check_module(case.check).observe(subject)
         impossible, self._notes_on_the_loss = subject.calls.impossible, subject.notes_on_the_loss
         runs.optional |= subject.calls.optional
@@ -267,8 +308,9 @@ class Reference:
             raise UnjudgeableError(f"in {case.exact}: {impossible[call]}", keyed("", call))
         if is_plain:
             runs.impossible, runs.draws[replica] = impossible, subject.has_drawn
-        for other in (name for name, check in CHECKS.items() if check.noise_from == case.check and not is_plain):
-            self._lent[other, *key] = check_module(other).measured_by(seen), subject.notes
+            expect_runs(case.weights_folder, len(set(runs_of(dtype, runs.exact, runs.nudges))) + 1)
+        for other in (name for name, check in CHECKS.items() if check.noise_from == case.check):
+            self._lent[other, *key] = _Lent(check_module(other).measured_by(seen), subject.notes, subject.has_drawn)
         return seen
 
     def subject(self, case: Case, runs: ReferenceRuns, *kind: *RunKind) -> ReferenceSubject:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import sys
 import traceback
 from types import CodeType
@@ -19,7 +20,11 @@ def is_in_the_only_loop() -> bool:
 
 
 def is_in_a_loop() -> bool:
-    return any(_count_loops(*place) for place in _places())
+    """The loop that draws from a generator does not run that generator's code again."""
+    places = _places()
+    return sum(_count_loops(*place) for place in places) > any(
+        code.co_flags & inspect.CO_GENERATOR for code, _ in places
+    )
 
 
 def _places() -> list[tuple[CodeType, int]]:

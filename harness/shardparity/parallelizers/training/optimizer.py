@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from shardparity.config.training import ELEMENTWISE, Training
 from shardparity.parallelizers.training.whole_optimizers import Optimizers
+from shardparity.tensors.contents import sum_of_squares
 from shardparity.tensors.weights import Weights, laid_out_like, local
 
-_CACHED_ELEMENTS = 2**16
 State = dict[str, dict[str, Any]]
 """By weight, what the optimizer keeps for it."""
 
@@ -65,10 +65,7 @@ class SplitOptimizer:
         """Over all ranks, with each element counted once however many hold it."""
         squares = torch.zeros((), dtype=torch.float64, device=device)
         for name, gradient in gradients.items():
-            # On the CPU, a float64 copy of the whole would be slow to allocate. A part stays in the cache.
-            is_large = gradient.is_cpu and not gradient.is_sparse and gradient.numel() > _CACHED_ELEMENTS
-            for part in gradient.reshape(-1).split(_CACHED_ELEMENTS) if is_large else [gradient]:
-                squares += torch.linalg.vector_norm(part, dtype=torch.float64) ** 2 / self._copies[name]
+            squares += sum_of_squares(gradient) / self._copies[name]
         if self._weights.distributed:
             dist.all_reduce(squares)
         return squares.sqrt()
@@ -78,6 +75,8 @@ class SplitOptimizer:
         for name, view in views.items():
             view.data, view.grad = local(held[name]).detach(), None
             view.grad = gradients.get(name)
+            if view.grad is not None and view.is_contiguous() and not view.grad.is_sparse:
+                view.grad = view.grad.contiguous()
         self._optimizers.step(number)
         for view in views.values():
             view.grad = None
@@ -93,6 +92,10 @@ class SplitOptimizer:
                 parts = (key for key, value in kept.items() if self._has_views and is_by_element(key, value, view))
                 state[name] = kept | {key: laid_out_like(held[name], kept[key]) for key in parts}
         return state
+
+    @property
+    def settings(self) -> State:
+        return {name: own for name, view in self._views.items() if (own := self._optimizers.settings_of(view))}
 
     def restore(self, state: State) -> None:
         own = {self._views[name]: state[name] for name in state.keys() & self._views.keys()}

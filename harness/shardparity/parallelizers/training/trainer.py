@@ -156,6 +156,10 @@ class Trainer:
         """By the unsplit model's names, for the weights whose state this rank keeps."""
         return self._optimizer.state
 
+    @property
+    def optimizer_settings(self) -> State:
+        return self._optimizer.settings
+
     def save(self, folder: str | Path) -> Path:
         """Writes `step-N` in the folder, once for each step. It may still be in the writing until `wait()`."""
         self._require_same_weights()

@@ -15,12 +15,20 @@ from shardparity.config.functions import call_on, load_function
 from shardparity.config.training import Training
 from shardparity.system.errors import UsageError
 
+_SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum")
+_LARGE = 10**7
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 
 
 def elementwise(weights: list[torch.Tensor], training: Training, name: str) -> Optimizer:
     groups: Any = [{"params": weights}]
     common: dict[str, Any] = {"lr": training.learning_rate, "weight_decay": training.weight_decay}
+    # It makes one pass over a weight, and no temporary of that size.
+    is_large = sum(each.numel() for each in weights) > _LARGE
+    if is_large and all(
+        type(each) in (torch.Tensor, nn.Parameter) and each.is_cpu and each.is_contiguous() for each in weights
+    ):
+        common["fused"] = name != "sgd"
     if name == "sgd":
         return torch.optim.SGD(groups, momentum=training.momentum, **common)
     kind = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
@@ -58,6 +66,13 @@ class Optimizers:
 
     def state_of(self, weight: torch.Tensor) -> dict[str, Any]:
         return next((each.state[weight] for each in self._keepers() if each.state.get(weight)), {})
+
+    def settings_of(self, weight: torch.Tensor) -> dict[str, Any]:
+        """Of its group, with the optimizer's class."""
+        groups = ((each, group) for each in self._keepers() for group in each.param_groups)
+        for optimizer, group in (each for each in groups if any(own is weight for own in each[1]["params"])):
+            return {"optimizer": type(optimizer).__name__} | {key: group[key] for key in _SETTINGS if key in group}
+        return {}
 
     def restore(self, states: Mapping[torch.Tensor, dict[str, Any]]) -> None:
         for optimizer in self._keepers():

@@ -4,6 +4,7 @@ Within the call, weights and arguments are stood in for by leaves of their own. 
 call is then one operation, so hooks, accumulation and other splits see an ordinary model.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from shardparity.parallelizers.builtin.pipeline.replay import Site
 from shardparity.parallelizers.builtin.pipeline.spread import Service
 from shardparity.parallelizers.builtin.pipeline.tape import Failure, Tape
 from shardparity.parallelizers.builtin.wire import Wire
-from shardparity.tensors.weights import local
+from shardparity.tensors.weights import laid_out_like, local
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -42,8 +43,7 @@ class Leaves:
             raise error or failure.noted()
         for name in self.common:
             if parts := [report[name] for report in reports if name in report]:
-                own[name] = torch.zeros_like(self.stand_ins[name])
-                local(own[name]).copy_(sum(parts))
+                own[name] = laid_out_like(self.stand_ins[name], functools.reduce(torch.Tensor.add_, parts))
         return list(own.values())
 
     def link(self, outputs: list[torch.Tensor], backward: Callable[[Gradients], Gradients]) -> list[torch.Tensor]:

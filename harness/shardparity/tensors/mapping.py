@@ -1,0 +1,70 @@
+"""Real weights, held once for all copies and processes: each copy maps the same file, and owns only what it writes."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from shardparity.tensors.contents import as_bytes
+
+_LEAST_ELEMENTS = 2**16
+_FILE = "_shardparity_file"
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def map_weights(model: nn.Module, folder: Path | None) -> None:
+    """In place. A checkpoint's own file will not do: its alignment can change the last bit of a product."""
+    for number, weight in enumerate(model.parameters()):
+        is_worth_it = folder is not None and weight.numel() >= _LEAST_ELEMENTS and weight.is_contiguous()
+        mapped = _through_a_file(weight.data, folder / str(number)) if folder and is_worth_it else None
+        weight.data = weight.data.clone() if mapped is None else mapped
+
+
+def own_weights(model: nn.Module) -> None:
+    """For code that may free or resize a weight's storage, which a mapping does not allow."""
+    for weight in (each for each in model.parameters() if _file_of(each)):
+        weight.data = weight.data.clone()
+
+
+def free_copy(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy that takes no memory, if the tensor is mapped and has not been changed."""
+    return _mapped_if_equal(tensor.detach(), file) if (file := _file_of(tensor)) else None
+
+
+def _file_of(tensor: torch.Tensor) -> Path | None:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    if not (is_plain and tensor.numel() >= _LEAST_ELEMENTS and tensor.is_contiguous()):
+        return None
+    storage = tensor.untyped_storage()
+    return getattr(storage, _FILE, None) if storage.nbytes() == tensor.nbytes else None
+
+
+def _through_a_file(values: torch.Tensor, file: Path) -> torch.Tensor | None:
+    """None if the disk is full, or is another machine's."""
+    with contextlib.suppress(OSError):
+        if not file.exists():
+            partial = file.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(as_bytes(values).numpy().data)
+            partial.replace(file)
+        return _mapped_if_equal(values, file)
+    return None
+
+
+def _mapped_if_equal(values: torch.Tensor, file: Path) -> torch.Tensor | None:
+    if not file.exists() or file.stat().st_size != values.nbytes:
+        return None
+    mapped = torch.from_file(str(file), False, values.numel(), dtype=values.dtype).view(values.shape)
+    setattr(mapped.untyped_storage(), _FILE, file)
+    # Wide integers compare quickest.
+    words = torch.int64 if values.nbytes % 8 == values.storage_offset() == values.data_ptr() % 8 == 0 else torch.uint8
+    if not torch.equal(*(as_bytes(each).view(words) for each in (mapped, values))):
+        return None
+    # Both are known to hold what the file does, so their pages can go until they are next read.
+    for each in (mapped, values) if _file_of(values) == file else (mapped,):
+        _madvise(each.data_ptr(), each.nbytes, mmap.MADV_DONTNEED)
+    return mapped

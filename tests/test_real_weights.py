@@ -1,0 +1,81 @@
+"""What keeps real weights cheap: copies that map one file, runs that are added as they are needed, and the progress."""
+
+import pytest
+import torch
+from torch import nn
+
+from shardparity.cases.progress import Passes, count_a_pass, expect_runs
+from shardparity.catalog.copying import copy_of
+from shardparity.compare.noise import nudge
+from shardparity.tensors.mapping import free_copy, map_weights, own_weights
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    layer = nn.Linear(512, 512)
+    values = layer.weight.detach().clone()
+    map_weights(layer, tmp_path)
+    return layer, values
+
+
+def test_copies_of_a_mapped_weight_are_apart(mapped):
+    layer, values = mapped
+    copy = copy_of(layer)
+    assert free_copy(copy.weight) is not None
+    copy.weight.data[7, 7] += 1
+    assert torch.equal(layer.weight, values)
+    assert torch.equal(copy_of(layer).weight, values)
+
+
+def test_a_change_that_autograd_cannot_see_is_copied_and_kept(mapped):
+    layer, values = mapped
+    layer.weight.data[300, 5] = values[300, 5] = 9
+    assert torch.equal(copy_of(layer).weight, values)
+    assert torch.equal(layer.weight, values)
+
+
+def test_another_models_file_is_not_taken(mapped, tmp_path):
+    other = nn.Linear(512, 512)
+    values = other.weight.detach().clone()
+    map_weights(other, tmp_path)
+    assert torch.equal(other.weight, values)
+
+
+def test_weights_stay_in_memory_where_no_file_can_be_written(tmp_path):
+    layer = nn.Linear(512, 512)
+    values = layer.weight.detach().clone()
+    map_weights(layer, tmp_path / "absent")
+    assert (torch.equal(layer.weight, values), free_copy(layer.weight)) == (True, None)
+
+
+def test_a_third_party_gets_storage_that_it_can_free(mapped):
+    own_weights(mapped[0])
+    assert mapped[0].weight.untyped_storage().resize_(0).nbytes() == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_weight_is_nudged_to_its_neighbours(dtype):
+    layer = nn.Linear(1024, 600, dtype=dtype)
+    layer.weight.data[0] = 0
+    before = layer.weight.detach().clone()
+    nudge(layer, 0)
+    is_up, is_down = (layer.weight == torch.nextafter(before, target) for target in (before * 2, before * 0))
+    assert (is_up | is_down).all()
+    assert 0.49 < (is_up & ~is_down).float().mean() < 0.51
+
+
+@pytest.mark.parametrize(("split", "outcome"), [("rows", "pass"), ("half_precision_reduce", "mismatch")])
+def test_a_checkpoint_gets_as_many_runs_as_its_verdict_needs(shardparity, save_tiny, split, outcome):
+    """The wrong split is off by a few hundred times the noise, which only the float64 run may decide."""
+    folder = save_tiny("BertModel", vocab_size=2000)
+    words = ("--tp", 2, "--checks", "forward,training,checkpoint", "--parallelizer", f"splits:{split}")
+    assert set(shardparity("check", folder, *words).outcomes) == {outcome}
+
+
+def test_the_time_left_is_known_after_the_first_run(tmp_path):
+    for _ in range(4):
+        count_a_pass(tmp_path, "the unsplit model")
+    assert Passes.read(tmp_path).words(40) == "the unsplit model, pass 4"
+    expect_runs(tmp_path, 2)
+    count_a_pass(tmp_path, "the ranks")
+    assert Passes.read(tmp_path).words(50) == "the ranks, pass 5 of 8, about 30 s left"

@@ -72,7 +72,7 @@ def _widest_that_fits(case: Case, size: Size) -> torch.dtype:
 def needed(case: Case, size: Size, exact: torch.dtype, ranks: int) -> float:
     """In bytes, for the reference and that many ranks. Weights are read in float32."""
     trains, tested, plan = case.traits.trains, dtype_of(case.settings).itemsize, case.plan
-    on_ranks = ranks * size.parameters * (4 + _ON_A_RANK[trains] * (4 if trains else tested))
+    on_ranks: float = ranks * size.parameters * (4 + _ON_A_RANK[trains] * (4 if trains else tested))
     besides = (1 + ranks) * _A_PROCESS + (0 if trains else size.vocabulary * _BYTES_A_WORD)
     if not _is_mapped(case):
         return size.parameters * (tested + _IN_THE_WIDEST_RUN[trains] * exact.itemsize) + on_ranks + besides

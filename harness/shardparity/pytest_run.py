@@ -148,7 +148,10 @@ class PytestRun:
         items[:] = [item for item in items if item not in cases] + kept
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """An xdist worker does not know which cases it will get, and has no idle core."""
+        # Cases run by model, so pytest would begin a new line for the file of nearly each.
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.showfspath = False
+        # An xdist worker does not know which cases it will get, and has no idle core.
         if isinstance(self._selection, Selection) and not hasattr(self._config, "workerinput"):
             cases = (case for case in map(_case_of, session.items) if isinstance(case, Case))
             self._session.look_ahead([case for case in cases if case.id not in self._kept])

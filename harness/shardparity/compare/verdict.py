@@ -1,5 +1,6 @@
 """From every rank's observation to one outcome."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -121,8 +122,10 @@ def _by_layer(findings: list[Finding]) -> dict[str, float | None]:
     for pattern in _LAYERS:
         worst: dict[tuple[str, int], float] = {}
         for finding in findings:
-            if finding.ratio is not None and (match := pattern.search(finding.value)):
-                worst[match[1], int(match[2])] = max(finding.ratio, worst.get((match[1], int(match[2])), 0))
+            # A number that is wrong and has no ratio is NaN or infinite.
+            ratio = math.inf if finding.ratio is None and finding.message.startswith("NaN") else finding.ratio
+            if ratio is not None and (match := pattern.search(finding.value)):
+                worst[match[1], int(match[2])] = max(ratio, worst.get((match[1], int(match[2])), 0))
         if worst:
             return {f"{stack} {layer}": ratio for (stack, layer), ratio in sorted(worst.items())}
     return {}

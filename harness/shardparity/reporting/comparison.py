@@ -4,10 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from datetime import UTC, datetime, timedelta
+from itertools import groupby, pairwise
+from statistics import median_low
 
 from shardparity.reporting.changes import Change, Kind, changes_between, environment_changes
 from shardparity.reporting.text import escape_terminal, headline, tally
+from shardparity.results.result import Result
 from shardparity.results.run_file import Run
 
 # A job summary may not be larger than 1 MiB.
@@ -47,9 +50,23 @@ def by_hardware(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return dict(sorted(found.items()))
 
 
+def last_known(runs: Sequence[Run]) -> Run:
+    """The last of these runs. Where it was cut short, the runs before it fill in what it lacks."""
+    known: dict[str, Result] = {}
+    for run in runs:
+        known = ({} if run.complete else known) | {result.id: result for result in run.results}
+    return replace(runs[-1], results=list(known.values()))
+
+
+def due(runs: Sequence[Run]) -> datetime:
+    """By when there should be another run: after twice the usual interval, and two days at least."""
+    intervals = [later.started - earlier.started for earlier, later in pairwise(runs)]
+    return runs[-1].started + 2 * max(timedelta(days=1), median_low(intervals or [timedelta()]))
+
+
 def latest_changes(runs: Sequence[Run]) -> list[Change]:
     """With no earlier run, every failure is new."""
-    earlier = runs[-2] if len(runs) > 1 else Run(runs[-1].path)
+    earlier = last_known(runs[:-1]) if len(runs) > 1 else Run(runs[-1].path)
     changes = [each for each in changes_between(earlier, runs[-1]) if len(runs) > 1 or each.kind is not Kind.ADDED]
     # A slow rise is within bounds from each night to the next.
     alike = (
@@ -77,6 +94,8 @@ def _section(label: str, runs: list[Run]) -> Iterator[str]:
     since = f"Since {runs[-2].started:%Y-%m-%d %H:%M} UTC" if len(runs) > 1 else "With no earlier run"
     cut = "" if latest.complete else " The run was cut short."
     yield from (f"## shardparity on {_code(label)}", "")
+    if (now := datetime.now(UTC)) > due(runs):
+        yield from (f"There has been no run for {(now - latest.started).days} days. This is of the last one.", "")
     yield from (f"{tally(latest.results)}.{cut} {since}, {verdict_line(changes)}.", "")
     if lines := environment_changes(runs[-2], latest) if len(runs) > 1 else []:
         yield from ("### Environment", "", *(f"- {_code(line)}" for line in lines), "")

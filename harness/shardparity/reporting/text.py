@@ -47,7 +47,7 @@ def explanation(result: Result) -> str:
         lines += [f"also {finding}" for finding in _varied(result.findings)[1:]]
     else:
         lines += [f"before that, {finding}" for finding in _varied(result.findings)]
-    lines += _diagnosis_lines(result.diagnosis) if result.diagnosis else []
+    lines += diagnosis_lines(result.diagnosis) if result.diagnosis else []
     lines += [f"note: {note}" for note in result.notes]
     lines += [result.details] if result.details else []
     lines += [
@@ -62,7 +62,7 @@ def _varied(findings: Sequence[Finding]) -> list[Finding]:
     return [finding for finding in findings if firsts[finding.value] is finding][:SHOWN_FINDINGS]
 
 
-def _diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
+def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
     lines = [f"diagnosis: {diagnosis.message}"] if diagnosis.message else []
     changed = [f"after loading, {name} {how}" for name, how in diagnosis.changed.items()]
     lines += [f"diagnosis: {line}" for line in changed[:SHOWN_CHANGES]]

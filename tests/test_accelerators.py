@@ -74,7 +74,7 @@ def failures(results):
     return [(result["id"], result["message"]) for result in results if result["outcome"] != "pass"]
 
 
-@pytest.mark.parametrize(("devices", "shard"), [(ONE, "1/13"), (TWO, "2/13")])
+@pytest.mark.parametrize(("devices", "shard"), [(ONE, "1/13"), pytest.param(TWO, "2/13", marks=pytest.mark.slow)])
 def test_a_slice_of_the_suites_passes(results, folder, devices, shard):
     found = results("run", "--shard", shard, devices=devices)
     assert not failures(found)

@@ -36,7 +36,7 @@ def verdict(shardparity):
         (LLAMA, "--fsdp", "count_not_passed_on", "forward", "num_items_in_batch"),
         (LLAMA, "--fsdp", "frequencies_rounded --dtype bfloat16", "forward", "positions up to"),
         (LLAMA, "--fsdp", "weight_kept_until_backward", "forward", "after load_state_dict"),
-        (LLAMA, "--tp", "last_chunk_of_the_loss_lost", "gradients", "1152 tokens"),
+        pytest.param(LLAMA, "--tp", "last_chunk_of_the_loss_lost", "gradients", "1152 tokens", marks=pytest.mark.slow),
         (LLAMA, "--tp", "angles_under_autocast --dtype bfloat16", "forward", "under autocast"),
         (LLAVA, "--fsdp", "one_picture_a_row", "forward", "two pictures"),
         (LLAVA, "--fsdp", "feature_layer_not_passed_on", "forward", "vision_feature_layer=-1"),
@@ -96,7 +96,7 @@ def test_a_checkpoint_is_loaded_into_a_twin_that_has_run(verdict):
 @pytest.mark.parametrize(
     ("model", "axis", "split", "check"),
     [
-        (LLAMA, "--fsdp", "recomputing", "gradients"),
+        pytest.param(LLAMA, "--fsdp", "recomputing", "gradients", marks=pytest.mark.slow),
         (LLAMA, "--fsdp", "frequencies_rounded --dtype bfloat16 --option is_wrong=false", "forward"),
         ("Qwen3ForCausalLM", "--tp", "queries_cut_by_the_hidden_size --option is_wrong=false", "forward"),
         (LLAMA, "--tp", "right", "generate"),

@@ -24,7 +24,7 @@ def bert(save_tiny):
 
 def batch_of(checkpoint, **samples):
     spec = checkpoint_reading(str(checkpoint), None).specs[0]
-    return make_batch(build(spec).model, spec, samples=Samples.parse(samples, "samples"))
+    return make_batch(build(spec).model, spec, samples=Samples.parse(samples, "samples"), rows=3)
 
 
 def test_the_users_texts_go_through_the_checkpoints_tokenizer(bert, folder):

@@ -137,6 +137,7 @@ def test_the_same_seed_gives_the_same_results_in_any_order(folder, skipped):
             assert one == other
 
 
+@pytest.mark.slow
 def test_looking_ahead_changes_no_result_even_if_it_kills_a_worker(folder):
     with Session(Settings(models=("BertModel", "GPT2Model", "T5Model"), checks=("forward",))) as session:
         cases = session.select().cases

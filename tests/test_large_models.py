@@ -130,7 +130,7 @@ def test_a_narrow_dtype_is_judged_against_float32_where_float64_does_not_fit(sha
     result = shardparity(*words, "--dtype", "bf16", "--parallelizer", f"splits:{split}").result
     assert result["outcome"] == outcome
     assert "judged against float32" in result["notes"][0]
-    assert shardparity(*words).status == 2
+    assert shardparity(*words, "--atol", 1).status == 2
 
 
 def test_remote_code_runs_only_when_asked_for(shardparity, folder, giant):

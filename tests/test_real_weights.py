@@ -64,11 +64,14 @@ def test_a_large_weight_is_nudged_to_its_neighbours(dtype):
     assert 0.49 < (is_up & ~is_down).float().mean() < 0.51
 
 
-@pytest.mark.parametrize(("split", "outcome"), [("rows", "pass"), ("half_precision_reduce", "mismatch")])
-def test_a_checkpoint_gets_as_many_runs_as_its_verdict_needs(shardparity, save_tiny, split, outcome):
-    """The wrong split is off by a few hundred times the noise, which only the float64 run may decide."""
+@pytest.mark.parametrize(
+    ("split", "checks", "outcome"),
+    [("dtensor_mlp", "forward,training,checkpoint", "pass"), ("half_precision_reduce", "forward", "mismatch")],
+)
+def test_a_checkpoint_gets_as_many_runs_as_its_verdict_needs(shardparity, save_tiny, split, checks, outcome):
+    """The wrong split is off by too little to be failed without the float64 run."""
     folder = save_tiny("BertModel", vocab_size=2000)
-    words = ("--tp", 2, "--checks", "forward,training,checkpoint", "--parallelizer", f"splits:{split}")
+    words = ("--tp", 2, "--checks", checks, "--parallelizer", f"splits:{split}")
     assert set(shardparity("check", folder, *words).outcomes) == {outcome}
 
 

@@ -27,7 +27,7 @@ def checkpoint_config(spec: ModelSpec) -> Any:
     return with_first_layers(config, spec.layers)[0] if spec.layers else config
 
 
-def load_checkpoint(spec: ModelSpec, attention: str | None, folder: Path | None) -> tuple[Any, list[str]]:
+def load_checkpoint(spec: ModelSpec, attention: str | None, folder: Path | None = None) -> tuple[Any, list[str]]:
     """The model in float32, mapped from `folder`, and the names of the weights that the checkpoint did not supply."""
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
     if not attention and compat.attention_of(read_config(spec)) not in (None, "eager", "sdpa"):

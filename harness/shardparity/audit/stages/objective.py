@@ -23,7 +23,8 @@ def judge(step: Step, shares: Mapping[Pass, float], slack: float, replay: Replay
         return fault
     _require_independent_samples(step)
     scale = scale_of(step, addends)
-    unequal = next(filter(None, (_unequal(step, addend) for addend in addends)), None)
+    shown = next((addend for addend in addends if _unequal(step, addend)), addends[0])
+    unequal = _unequal(step, shown)
 
     if scale.is_dealt:
         judged = mismatch(
@@ -39,7 +40,7 @@ def judge(step: Step, shares: Mapping[Pass, float], slack: float, replay: Replay
         judged = Judged(PASS, values=round(sum(term.count for addend in addends for term in addend.terms.values())))
         if len({term.count for term in addends[0].terms.values()}) == 1 and not _has_a_label_a_row(addends[0]):
             judged.notes.append("every batch had as many labels, so a mean of means would not have shown")
-    judged.label_weights = _picture(step, addends[0], scale)
+    judged.label_weights = _picture(step, shown, scale)
     return judged
 
 

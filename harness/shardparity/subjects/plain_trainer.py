@@ -38,6 +38,7 @@ class PlainTrainer:
         self._model, self._training, self._precision, self._loss = model, training, precision, loss
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = Optimizers.of(model, self._weights, training, None)
+        self._after_step = training.after_step and load_function(training.after_step)
         self._device = next(model.parameters()).device.type
         self._scaler = torch.amp.GradScaler(
             self._device,
@@ -84,8 +85,8 @@ class PlainTrainer:
     @torch.no_grad()
     def _step(self) -> None:
         self._optimizer.step(self.steps)
-        if self._training.after_step:
-            call_on(load_function(self._training.after_step), self._model, None)
+        if self._after_step:
+            call_on(self._after_step, self._model, None)
 
     @torch.no_grad()
     def evaluate(self, microbatches: Sequence[Microbatch]) -> Losses:

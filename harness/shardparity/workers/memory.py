@@ -56,8 +56,9 @@ def exact_dtypes(cases: list[Case]) -> list[str]:
 
 def _widest_that_fits(case: Case, size: Size) -> torch.dtype:
     may_do_without = case.settings.dtype != "float32" or _is_mapped(case)
+    places = _places(case)
     for exact in (torch.float64, torch.float32) if may_do_without else (torch.float64,):
-        needs = [(needed(case, size, exact, ranks), free) for ranks, free in _places(case)]
+        needs = [(needed(case, size, exact, ranks), free) for ranks, free in places]
         need, free = max(needs, key=lambda each: each[0] - each[1])
         if need <= free:
             return exact

@@ -39,7 +39,12 @@ def overview(
     context: typer.Context,
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Proves that a parallelized model is still the same model."""
+    """Proves that a parallelized model is still the same model.
+
+    The exit status is 0 if something passed and nothing was unexpected. It is 1 for a failure that is not listed as
+    known, a listed failure that passes, a run with nothing but skips, a skip under --strict, or an interrupted run. It
+    is 2 for a wrong call or file, and one line then names the cause and the way out.
+    """
     # These allow it themselves, once they have taken over their run file.
     if context.invoked_subcommand not in ("audit", "check", "run", "nightly", "qualify", "selftest"):
         interrupts.allow()

@@ -22,7 +22,13 @@ def audit(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as torchrun train.py.")],
     **flags: Any,
 ) -> int:
-    """Check that a training script's ranks take the step that one device would."""
+    """Check that a training script's ranks take the step that one device would.
+
+    The command runs as it is, and is killed once its first optimizer steps are recorded. No config file is read.
+
+    Each result has the id audit:NAME/STAGE, so give two audits of one script different names. diff, report and expect
+    take the run file. The value of a flag such as --hf_token is left out of it.
+    """
     settings, terminal = Audit.parse(given(flags) | {"command": command}, FLAGS), console()
     expectations = Expectations.load(settings.expectations)
     with recorded(Settings(out=settings.out)) as recording, terminal.status("auditing"):

@@ -32,14 +32,20 @@ def check(
     ] = None,
     **flags: Any,
 ) -> int:
-    """Check one model. With no degree given, the plan is --pp 2."""
+    """Check one model. With no degree given, the plan is --pp 2.
+
+    A checkpoint is loaded as the class that its config names, unless --class names another.
+    """
     return execute(flags, model, class_name).exit_status
 
 
 @app.command()
 @taking(*SELECTION_FLAGS, *COMMON_FLAGS)
 def run(**flags: Any) -> int:
-    """Run the suites from any folder: the same cases as `pytest suites/`."""
+    """Run the suites from any folder: the same cases as `pytest suites/`.
+
+    Any degree, such as --pp 3, replaces the plans of the profile.
+    """
     return execute(flags).exit_status
 
 

@@ -31,7 +31,11 @@ Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="
     *common_flags("dtype", "device", "seed"),
 )
 def selftest(mutants: str | None, out: str | None, faults: Faults = None, **flags: Any) -> int:
-    """Plant known faults on real ranks, and show which the harness catches and which allclose does."""
+    """Plant known faults on real ranks, and show which the harness catches and which allclose does.
+
+    The exit status is 0 if every fault is caught and at least nine in ten are traced to the right place. With
+    --mutants, it is 0 if at least 99% are caught.
+    """
     if faults and mutants is not None:
         raise UsageError("FAULT names planted faults, and --mutants draws others; give one of them")
     with contextlib.nullcontext() if out is None else recorded(Settings(out=out)) as recording:
@@ -54,7 +58,14 @@ def selftest(mutants: str | None, out: str | None, faults: Faults = None, **flag
     Flag("config", "FILE", "A config with recipes."),
 )
 def list_models(imports: str | None, config: str | None, models: Models = None, **flags: Any) -> int:
-    """List model types, with their classes and splits, or why they are not covered. Each is built and called."""
+    """List model types, with their classes and splits, or why they are not covered.
+
+    Each is built and called, which takes several minutes for all of them. With MODEL or --core, it also says what the
+    built-in tensor parallelism leaves whole, and which degrees divide the model.
+
+    --json prints an array of objects with the keys `model_type`, `covered`, `reason`, `recipe`, `splits`, `declined`,
+    `notes` and `classes`.
+    """
     core, everything, policies, as_json = (bool(flags.pop(name)) for name in ("core", "all", "policies", "json"))
     if bool(models) + core + everything + policies > 1:
         raise UsageError("MODEL, --core, --all and --policies each choose what to list; give one of them")

@@ -42,7 +42,14 @@ class _Own(Section):
     *common_flags("device", "hardware", "seed", "out", "resume"),
 )
 def qualify(**flags: Any) -> int:
-    """Qualify a machine: doctor, the quick profile and the selftest in each dtype, and one real checkpoint."""
+    """Qualify a machine: doctor, the quick profile and the selftest in each dtype, and one real checkpoint.
+
+    It reads no config file, so every machine runs the same. doctor always runs to its end, and the other parts then run
+    side by side. By default, each gets two cores, 8 GiB of memory and 5 GiB on the device. Faults that hang are planted
+    in float32 alone. The checkpoint gets forward and gradients at --tp 2.
+
+    The exit status is 0 if every part ended, right splits passed and faults were caught.
+    """
     began, flags = time.monotonic(), given(flags)
     own = _Own.parse({name: flags.pop(name) for name in _Own.model_fields if name in flags}, FLAGS)
     settings = Settings.parse(TRIAL | flags, FLAGS)

@@ -29,10 +29,18 @@ Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run files.")
 @taking(
     Flag("expectations", "FILE", "The default is the config's."),
     Flag("reason", "TEXT", "For the new entries."),
-    Flag("config", "FILE", ""),
+    Flag("config", "FILE", "A config that names the file of expectations."),
 )
 def expect(runs: Runs, reason: str | None, **flags: Any) -> int:
-    """Update a file of known failures from runs: add what failed, and take out what now passes."""
+    """Update a file of known failures from runs: add what failed, and take out what now passes.
+
+    The file is made if there is none. Each new kind of failure gets an entry, whose reason is the result's message
+    unless you give one. It gets a `hardware` where another of the runs passes the case.
+
+    A case that no longer fails as listed is taken out of its entry, or gets an `except` where a wider pattern names it.
+    A value that is now right is taken out too, if the runs have all of the entry's cases. Cases that the runs lack are
+    left alone. Comments stay, except on a line that is removed. Two commands on one file take turns.
+    """
     name = load_settings(flags).expectations
     if name is None:
         raise UsageError("no file of expectations is named; give --expectations FILE.toml")
@@ -44,7 +52,10 @@ def expect(runs: Runs, reason: str | None, **flags: Any) -> int:
 def merge_shards(
     runs: Runs, out: Annotated[str, typer.Option("--out", metavar="FILE", help="The joined run file.")]
 ) -> int:
-    """Join the run files of all shards. The exit status is that of the whole run."""
+    """Join the run files of all shards. The exit status is that of the whole run.
+
+    A shard that is missing, doubled, cut short, or from another configuration or environment is refused.
+    """
     path = Run.start(out).path
     if any(path.resolve() == each.resolve() for each in runs):
         raise UsageError(f"{out} is one of the shards; choose another --out")
@@ -56,9 +67,23 @@ def merge_shards(
 
 @app.command()
 def diff(
-    old: Annotated[Path, typer.Argument(metavar="OLD")], new: Annotated[Path, typer.Argument(metavar="NEW")]
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The earlier run file.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later one.")],
 ) -> int:
-    """List what changed between two run files. The exit status is 1 on a regression."""
+    """List what changed between two run files. The exit status is 1 on a regression.
+
+    Results are matched by id. A regression is a new failure, a case that vanished or is now skipped, or one that is
+    creeping up, is slower or takes more memory. A pass that became a known failure counts as a new failure. Cases that
+    are still failing, fixed or added are listed too, as are changes in the environment.
+
+    A pass is creeping up if its main output's error or noise has tripled. So it is if a ratio above 1 has tripled, or
+    has risen 1.7 times under a limit of 3.
+
+    Time and memory are those of the check on the ranks. They are compared on the same hardware, if eight or more cases
+    pass in both runs. A case is listed if the factor by which it grew is five deviations above the median factor. It
+    must also be 1.5 times the median and a second more, or for memory 1.25 times and 64 MiB. The whole run is listed if
+    the median factor is that high. Compare runs of the same cases, since on the CPU they share the cores.
+    """
     before, after = Run.read(old), Run.read(new)
     changes = changes_between(before, after)
     print(terminal_text(before, after, changes))
@@ -67,7 +92,14 @@ def diff(
 
 @app.command()
 def report(runs: Runs, out: Annotated[Path, typer.Option("--out", metavar="FILE.html", help="Or FILE.md.")]) -> int:
-    """Write a report of these runs: what changed, a grid of models, and trends."""
+    """Write a report of these runs: what changed, a grid of models, and trends.
+
+    The HTML is one file that opens offline, with the trend of the last 30 runs. Markdown has the changes alone.
+
+    Beyond what diff finds, it looks for creep since the oldest of the last seven runs with the same environment. After
+    a run that was cut short, the next one is compared with each case's last known result. A machine is marked when it
+    has not run for twice its usual interval, and for two days at least.
+    """
     write_report([Run.read(each) for each in runs], out)
     print(escape_terminal(f"report: {out}"))
     return 0
@@ -92,7 +124,16 @@ def nightly(
     ] = None,
     **flags: Any,
 ) -> int:
-    """Run, compare with the last run on this hardware, write a report, and add the run to the history."""
+    """Run, compare with the last run on this hardware, write a report, and add the run to the history.
+
+    The history has a subfolder for each --hardware label. Each transfer is tried four times, and an upload is read
+    back. If it still fails, the run file and the report stay, and nothing is pruned. --from then does the rest, as it
+    does for a merged run. It refuses a run that was cut short, and of the options of run it takes only --hardware.
+
+    A stored run's name ends in a digest of its contents, and --keep never removes a file that does not match its name.
+
+    The exit status is 1 for a failure, a regression, or a history or report that cannot be read or written.
+    """
     reports, history = reports or [Path("reports/report.html")], History(url)
     for path in reports:
         require_a_place(path)

@@ -14,9 +14,9 @@ from shardparity.system.secrets import HIDDEN, is_secret_name, without_login
 
 AUDIT_FLAGS = (
     Flag("steps", "N", "Optimizer steps to record. The default is 3."),
-    Flag("timeout", "SECONDS", "For the script to take its next step. The default is 600."),
+    Flag("timeout", "SECONDS", "How long the script may take for each step. The default is 600."),
     Flag("memory", "GIB", "The memory that the replay may take. The default is what is free."),
-    Flag("folder", "FOLDER", "Where the records go for a while. On several machines, one that they share."),
+    Flag("folder", "FOLDER", "Where the records go until the audit ends. The default is the temporary folder."),
     Flag("name", "NAME", "What the results' ids call this audit. The default is the script's file name."),
     *common_flags("strict", "expectations", "hardware", "out"),
 )

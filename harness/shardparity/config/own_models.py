@@ -15,7 +15,17 @@ _registered: dict[str, Callable[[], Any]] = {}
 
 
 def register_model(name: str) -> Callable[[Factory], Factory]:
-    """Decorator for a function that returns `(model, inputs)`, or a transformers model alone."""
+    """A decorator that names a function which returns `(model, inputs)`, or a transformers model alone.
+
+    Use it in a module that `--imports` names, in the parallelizer's module, or in a `conftest.py`. The name can then
+    stand wherever a model is named.
+
+    ```python
+    @shardparity.register_model("my-net")
+    def build():
+        return MyNet(), {"states": torch.randn(5, 8)}
+    ```
+    """
     if not (isinstance(name, str) and name.strip()) or "," in name:
         raise UsageError(f'register_model needs a name without commas, not {name!r:.60}; write @register_model("mine")')
 

@@ -25,26 +25,55 @@ SlicesPerStage = Annotated[tuple[Annotated[Integer, Field(ge=0)], ...], CommaSep
 
 
 class Plan(Section):
-    """The degree of each kind of split, and its settings.
+    """How a model is split: the number of ranks along each axis of the mesh, and the settings of each split.
 
-    `axes` names further mesh dimensions, for splits that only the user's parallelizer knows.
+    In Python it is `Plan(pp=2, tp=2)`, and in a config the `[plan]` table. Degrees that are given as flags are the
+    whole mesh. So `--tp 2` drops the file's `pp`, along with its settings per stage and for inference.
     """
 
     pp: Degree = 1
+    """The number of pipeline stages."""
     dp: Degree = 1
+    """The number of replicas that each hold all their weights."""
     fsdp: Degree = 1
+    """The number of replicas that shard their weights."""
     ep: Degree = 1
+    """The number of ranks that share out a layer's experts."""
     tp: Degree = 1
+    """The number of tensor-parallel ranks."""
     axes: dict[str, Degree] = Field(default_factory=dict)
+    """Further mesh axes by name, for splits that only your parallelizer knows. `cp = N`, or `--cp N`, is short for an
+    axis called `cp`.
+    """
     microbatches: Degree | None = None
+    """How many micro-batches go through a pipeline together. By default, one per stage for a transformers model. Any
+    other model gets one, since its rows may not be the first axis of each argument.
+    """
     layers_per_stage: Annotated[tuple[Annotated[Integer, Field(ge=-1)], ...], CommaSeparated] | None = None
+    """How many layers each stage gets, which may be none. Stages marked -1 share the rest, and later ones take any
+    extra. So `[2, -1, -1]` cuts 9 layers into 2, 3 and 4. By default, every stage is marked -1.
+    """
     schedule: Annotated[Schedule | None, BeforeValidator(folded)] = None
+    """The order of a pipeline's forward and backward work in training, as in `torch.distributed.pipelining`: `gpipe`
+    (the default), `1f1b`, `interleaved` or `zero-bubble`. With fewer micro-batches than stages, `1f1b` is `gpipe`. The
+    last two deal two stages to each rank in turn, so `layers_per_stage` has two entries per rank. `zero-bubble`
+    computes the gradients of inputs and of weights as separate work.
+    """
     embedding_slices: Degree | None = None
+    """Compute the embedding in this many [slices of the vocabulary](splits.md#serialized-layers), one after another."""
     embedding_slices_per_stage: SlicesPerStage | None = None
+    """Instead, how many slices each stage holds and computes. `[1, 3]` makes four, with one on the first stage. A
+    weight that is tied is spread once, so both of its uses must give each stage the same share.
+    """
     projection_slices: Degree | None = None
+    """The same as `embedding_slices`, for the output projection."""
     projection_slices_per_stage: SlicesPerStage | None = None
+    """The same as `embedding_slices_per_stage`, for the output projection."""
     inference: "Plan | None" = None
-    """What differs for inference."""
+    """The settings that differ for a model in eval mode, such as `{ tp = 4, embedding_slices = 1 }`. Degrees that are
+    given here are the whole mesh. `forward` and `roundtrip` run under both plans, `generate` under this one, and the
+    other checks under the plan for training.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -101,6 +130,7 @@ class Plan(Section):
 
     @property
     def world_size(self) -> int:
+        """How many ranks the plan needs."""
         return math.prod(self.degrees.values())
 
     @property
@@ -148,9 +178,11 @@ class Plan(Section):
         return Plan.parse(self.model_dump(exclude_unset=True, exclude=dropped) | changes, source)
 
     def for_training(self) -> "Plan":
+        """The plan without its settings for inference."""
         return Plan.parse(self.model_dump(exclude_unset=True, exclude={"inference"}), "plan")
 
     def for_inference(self) -> "Plan":
+        """The plan with its settings for inference applied."""
         return self.for_training().overlaid(self.inference) if self.inference else self
 
     def __hash__(self) -> int:

@@ -18,15 +18,18 @@ from shardparity.system.errors import PlanError, UsageError
 
 
 class PipelinedModel:
-    """Use it before the pretrained class: `class Mine(PipelinedModel, BertForMaskedLM)`.
+    """The mixin that gives a model class `parallelize()` and `deparallelize()`, by default with the built-in splits.
 
-    Until `parallelize()`, an instance is the plain model, with the same weights under the same names.
+    `pipelined_class` makes such a class on demand. In one of your own, put the mixin before the pretrained class. Until
+    `parallelize()`, an instance is the plain model, with the same weights under the same names. Misuse raises
+    `UsageError`.
     """
 
     parallelizer: ClassVar[Parallelizer] = BuiltinParallelizer()
-    """Must split the model in place."""
+    """What splits the model, which it must do in place."""
 
     plan: Plan
+    """How the model is to be split."""
     example_inputs: Mapping[str, Any] | None = None
     """Set this before `parallelize()` for a model whose inputs cannot be made from its config."""
     _context: Context | None = None
@@ -56,10 +59,15 @@ class PipelinedModel:
 
     @property
     def is_parallelized(self) -> bool:
+        """Whether the model is split now."""
         return self._context is not None
 
     def parallelize(self, **options: Any) -> Self:
-        """Split in place. Every rank must call it. In eval mode, the plan's settings for inference apply."""
+        """Splits the model in place, and returns it. Every rank must call it.
+
+        It uses the default process group, and joins torchrun's if there is none. In eval mode, the plan's settings for
+        inference apply. The built-in splits take `layers_per_stage` and `microbatches` as options.
+        """
         if self.is_parallelized:
             raise UsageError("this model is already split; call deparallelize() first")
         module = cast(nn.Module, self)
@@ -77,14 +85,19 @@ class PipelinedModel:
         return self
 
     def deparallelize(self) -> Self:
-        """Gather the whole model on every rank, in place. Does nothing to a model that is whole."""
+        """Gathers the whole model on every rank, in place. Does nothing to a model that is whole.
+
+        The built-in splits gather every weight as it is now, into the same `Parameter` objects. If one stage changed
+        its copy of a shared weight, that copy wins. If copies were changed in different ways, it refuses, and the model
+        stays split.
+        """
         if self._context is not None:
             self._require_in_place(self.parallelizer.deparallelize(cast(nn.Module, self), self._context))
             del self._context
         return self
 
     def trainer(self, training: Training | Mapping[str, Any] | None = None, **settings: Any) -> Trainer:
-        """For the model as it is now, split or whole. Further arguments are `Trainer`'s `precision` and `loss`."""
+        """A `Trainer` for the model as it is now, split or whole. `settings` are its `precision` and `loss`."""
         own = getattr(self.parallelizer, "trainer", None) if self._context else None
         trainer: Trainer = (own or Trainer)(cast(nn.Module, self), self._context, training=training, **settings)
         return trainer

@@ -16,7 +16,21 @@ _classes: dict[type, type[PipelinedModel]] = {}
 
 
 def register_pipelined(pretrained_class: type[nn.Module]) -> Callable[[Class], Class]:
-    """Class decorator. The class is then used for `pretrained_class` in place of the generated one."""
+    """A class decorator. `pipelined_class` and `--parallelizer builtin` then use that class, and not a generated one.
+
+    ```python
+    @register_pipelined(BertForMaskedLM)
+    class MyBert(PipelinedModel, BertForMaskedLM):
+        parallelizer = Mine()  # or override parallelize() and deparallelize()
+    ```
+
+    Name its module in `--imports`, so that the ranks load it. Under pytest, a `conftest.py` is enough.
+
+    A library that keeps a registry of its own names that instead, as `--parallelizer module:REGISTRY`. It is a dict
+    from pretrained class to pipelined class. Each class needs `parallelize()` and `deparallelize()`, which work in
+    place. An instance is made by `from_transformers(model, plan)`, or without that by giving the model the subclass and
+    a `plan` attribute. Where no model is named, `run` and pytest take every class in the registry.
+    """
 
     def register(pipelined: Class) -> Class:
         if missing := [name for name in _REQUIRED if not callable(getattr(pipelined, name, None))]:
@@ -33,6 +47,16 @@ def use_class(pretrained_class: type, pipelined: Any) -> None:
 
 
 def pipelined_class(pretrained_class: type[nn.Module]) -> type[PipelinedModel]:
+    """The `PipelinedModel` subclass of a model class: the registered one, or else one with the built-in splits.
+
+    ```python
+    # torchrun --nproc-per-node 2 script.py
+    Pipelined = pipelined_class(GPT2LMHeadModel)
+    model = Pipelined.from_pretrained_transformers("distilbert/distilgpt2", Plan(pp=2)).parallelize()
+    output = model(torch.tensor([[464, 3290, 318]], device=model.device))  # the whole output, on both ranks
+    model.deparallelize()
+    ```
+    """
     if not (isinstance(pretrained_class, type) and issubclass(pretrained_class, nn.Module)):
         raise UsageError(f"pipelined_class needs a model class, not {pretrained_class!r:.60}; pass type(model)")
     if issubclass(pretrained_class, PipelinedModel):

@@ -20,10 +20,29 @@ Objective = Callable[[int, Any], Tensor]
 
 
 class Scheduled:
-    """`cut(model, mesh)` returns this rank's stage, or a list of them.
+    """A parallelizer that is made of your own pipeline stages and their `torch.distributed.pipelining` schedule.
 
-    `schedule(stage, mesh, n_microbatches, loss_fn)` is given that, and returns a new schedule. `loss_fn` is a mean over
-    one micro-batch, so the schedule is to average them, as torch's do by default.
+    `cut(model, mesh)` returns this rank's stage, or a list of stages. The first input goes to the first stage, and any
+    others go to every stage by name. The last stage returns what the unsplit model does.
+
+    `schedule(stage, mesh, n_microbatches, loss_fn)` is given what `cut` returned, and returns a new schedule for each
+    pass. `loss_fn` is a mean over one micro-batch, so the schedule must average them, as torch's do by default.
+
+    ```python
+    def schedule(stage, mesh, n_microbatches, loss_fn):
+        group = mesh.get_group("pp")
+        wrapped = PipelineStage(stage, group.rank(), group.size(), device, group=group)
+        return Schedule1F1B(wrapped, n_microbatches, loss_fn)
+
+
+    pipeline = shardparity.Scheduled(cut, schedule)  # --pp 2 --parallelizer my_module:pipeline
+    ```
+
+    The rows of every call are a multiple of `--microbatches`, and the micro-batches of a pass are equally long. That
+    also holds for any parallelizer whose module imports one of torch's schedules, or that has a `rows_multiple`.
+
+    A schedule makes a trial call to infer shapes. Here that call is kept from changing buffers. In your own script it
+    does change batch statistics, unless the stage is given `input_args`.
     """
 
     unsupported_checks: ClassVar = {"generate": "a schedule answers on its last stage alone, and has no cache"}

@@ -28,8 +28,9 @@ class Shard:
     name: str
     """The weight's name in the unsplit model."""
     axis: int | None = None
-    """None for all of it."""
+    """The axis along which the weight is cut, or None if the tensor holds all of it."""
     indices: Sequence[int] = ()
+    """The entries along that axis that the tensor holds."""
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,25 @@ def assert_parity(
     class_name: str | None = None,
     **settings: Any,
 ) -> None:
-    """Starts its own ranks, and raises AssertionError unless something passes and nothing fails.
+    """Checks a split, and raises AssertionError with the diagnosis unless something passes and nothing fails.
 
-    `model` is whatever `shardparity check` takes, a model (with `inputs`, unless it is of transformers), or a function
-    that builds one. The model itself is left as it is.
+    It starts its own ranks, so it needs no torchrun. It reads no config file, writes no run file, and leaves your model
+    as it is. Objects reach the ranks by cloudpickle, so lambdas and closures will do.
+
+    - `model` is any name that `shardparity check` takes, a transformers class, a `torch.nn.Module`, or a function that
+      builds one. `class_name` stands for `--class`.
+    - `inputs`, and perhaps `loss`, go with [a module](parallelizers.md#your-own-model) that is not of transformers or
+      peft.
+    - `parallelizer` is a name as for `--parallelizer`, or the function, object or registry itself.
+    - `plan` is a `Plan`, or a dict of its settings. The default is `pp=2`.
+    - `settings` are keys of the [config](config.md), such as `checks`, `dtype`, `options` or `expectations`.
+
+    A skip gives a `ParityWarning`, or fails if you named the `checks`. A wrong call raises `UsageError`.
+
+    ```python
+    assert_parity("LlamaForCausalLM", split, {"tp": 2})
+    assert_parity(MyNet(), split, {"tp": 2}, inputs={"states": torch.randn(5, 8)}, checks="forward,gradients")
+    ```
     """
     __tracebackhide__ = True
     # A check that was asked for by name must not go unrun.
@@ -48,7 +63,11 @@ def assert_parity(
 
 
 def assert_audit(command: str | Sequence[str | os.PathLike[str]], **settings: Any) -> None:
-    """Audits a training command, and raises AssertionError unless a stage passes and none fails."""
+    """Audits a training command, and raises AssertionError unless a stage passes and none fails.
+
+    `command` is a string or a list of words. `settings` are the flags of `shardparity audit`, such as `steps=3`, except
+    for `out`.
+    """
     __tracebackhide__ = True
     words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
     if not words or "out" in settings:
@@ -69,19 +88,42 @@ def assert_audit(command: str | Sequence[str | os.PathLike[str]], **settings: An
 def parametrize_with_cases(
     models: Any, parallelizer: Any = DEFAULT_PARALLELIZER, plans: Any = None, **settings: Any
 ) -> Any:
-    """A pytest mark that gives the test a `case` for each model, plan and check. The test calls it."""
+    """A pytest mark that gives the test a `case` for each model, plan and check. The test calls it.
+
+    It takes one model or several, and one plan or several, each as for `assert_parity`. A skip or a known failure skips
+    the test. The cases are listed when the module is imported, which takes some seconds.
+
+    ```python
+    @parametrize_with_cases(["bert", "T5ForConditionalGeneration"], split, [{"tp": 2}, {"tp": 4}], strict=True)
+    def test_parity(case):
+        case()
+    ```
+    """
     import pytest
 
     return pytest.mark.parametrize("case", _cases(models, parallelizer, plans, settings), ids=repr)
 
 
 class ParityMixin:
-    """Beside `unittest.TestCase`, gives a class that sets `models` a test method for each model, plan and check."""
+    """Gives a `unittest.TestCase` one test method for each model, plan and check, through `parameterized.expand`.
+
+    ```python
+    class TestSplit(ParityMixin, unittest.TestCase):
+        models = ["bert", "T5ForConditionalGeneration"]
+        parallelizer = split
+        plans = [{"tp": 2}, {"tp": 4}]
+        settings = {"checks": "forward,roundtrip"}
+    ```
+    """
 
     models: ClassVar[Any] = None
+    """One model or several, as for `assert_parity`."""
     parallelizer: ClassVar[Any] = DEFAULT_PARALLELIZER
+    """The code under test."""
     plans: ClassVar[Any] = None
+    """One plan or several."""
     settings: ClassVar[Mapping[str, Any]] = {}
+    """Keys of the config."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         from parameterized import parameterized

@@ -46,7 +46,24 @@ def own_loss(output: Any, microbatch: Microbatch) -> torch.Tensor:
 
 
 class Trainer:
-    """Every rank makes one and calls each method, with its replica's micro-batches."""
+    """The training program that the checks run, for a split model or a whole one.
+
+    Every rank makes one and calls each method with its replica's micro-batches, which are a list of dicts of arguments.
+    Replicas must give equally many. Each loss is weighted by its share of the labels of all micro-batches on all
+    replicas. Make a new trainer after splitting, joining, freezing or thawing. `steps` counts the steps taken.
+
+    ```python
+    # torchrun --nproc-per-node 4 script.py
+    plan = Plan(pp=2, tp=2, microbatches=4, schedule="1f1b")
+    model = pipelined_class(GPT2LMHeadModel).from_pretrained_transformers("distilbert/distilgpt2", plan)
+    trainer = model.train().parallelize().trainer(Training(steps=100, learning_rate=5e-5), precision=torch.bfloat16)
+    trainer.after_step(lambda trainer, step: print(trainer.steps, step.losses.microbatches))
+
+    ids = torch.tensor([[464, 3290, 318, 257, 922]])
+    trainer.step([{"input_ids": ids, "labels": ids}] * 4)
+    trainer.save("run")
+    ```
+    """
 
     def __init__(
         self,
@@ -59,7 +76,12 @@ class Trainer:
         places: Mapping[str, Place] | None = None,
         schedule: Schedule | None = None,
     ) -> None:
-        """`precision` is for autocast. The last two are for a parallelizer to give."""
+        """`precision` is the dtype for autocast. `loss(output, microbatch)` replaces the model's own loss.
+
+        `places` and `schedule` are for a parallelizer to give. `schedule(microbatches, objective)` takes the
+        micro-batches forward and back. `objective(index, output)` returns each one's loss, which is already weighted
+        and must not be scaled again.
+        """
         self.model, self.training = model, Training.parse(training or {}, "training")
         self._plan, self._mesh = (context.plan, context.mesh) if context else (Plan(), None)
         self._device = context.device if context else next(model.parameters()).device
@@ -82,12 +104,15 @@ class Trainer:
         self._after: dict[int, Callable[..., None]] = OrderedDict()
 
     def before_step(self, hook: Callable[["Trainer", Sequence[Microbatch]], None]) -> RemovableHandle:
+        """Calls `hook(trainer, microbatches)` before each step, until the handle's `remove()` is called."""
         return _register(self._before, hook)
 
     def after_step(self, hook: Callable[["Trainer", Step], None]) -> RemovableHandle:
+        """Calls `hook(trainer, step)` after each step, until the handle's `remove()` is called."""
         return _register(self._after, hook)
 
     def step(self, microbatches: Sequence[Microbatch]) -> Step:
+        """Runs `backward` and `update` between the hooks, and returns their results as `.losses` and `.update`."""
         for before in list(self._before.values()):
             before(self, microbatches)
         step = Step(self.backward(microbatches), self.update())
@@ -96,7 +121,10 @@ class Trainer:
         return step
 
     def backward(self, microbatches: Sequence[Microbatch]) -> Losses:
-        """Adds the gradient of the mean loss to each weight's, times the loss scale."""
+        """Adds the gradient of the mean loss to each weight's, times the loss scale.
+
+        Returns the `.mean` over all replicas, and this replica's losses in `.microbatches`, on every rank.
+        """
         self._require_same_weights()
         if self.steps >= self.training.steps and self.training.lr_schedule != "constant":
             raise UsageError(
@@ -124,7 +152,10 @@ class Trainer:
 
     @torch.no_grad()
     def update(self) -> Update:
-        """Clips, steps, and clears the gradients. In float16, all ranks skip a step in which any overflowed."""
+        """Clips, steps, and clears the gradients. In float16, all ranks skip a step in which any overflowed.
+
+        Returns the `.norm` before clipping, the next `.loss_scale`, and whether the step was `.skipped`.
+        """
         gradients, training = self._optimizer.gradients(), self.training
         norm = float(self._optimizer.norm(gradients, self._device)) / self.loss_scale
         skipped = self._precision == torch.float16 and not norm < torch.inf
@@ -144,6 +175,7 @@ class Trainer:
         return Update(norm, self.loss_scale, skipped)
 
     def evaluate(self, microbatches: Sequence[Microbatch]) -> Losses:
+        """The losses that `backward` would return, but in eval mode and without gradients."""
         prepared, shares = self._feed.prepare(microbatches)
         with self._in_mode(training=False), torch.no_grad(), self._autocast():
             outputs = ((call_with(self.model, each), each) for each in prepared)
@@ -153,7 +185,7 @@ class Trainer:
 
     @property
     def optimizer_state(self) -> State:
-        """By the unsplit model's names, for the weights whose state this rank keeps."""
+        """The optimizer's state that this rank keeps, by the unsplit model's names."""
         return self._optimizer.state
 
     @property
@@ -161,17 +193,33 @@ class Trainer:
         return self._optimizer.settings
 
     def save(self, folder: str | Path) -> Path:
-        """Writes `step-N` in the folder, once for each step. It may still be in the writing until `wait()`."""
+        """Writes `step-N` in the folder, once for each step, and returns that path.
+
+        It refuses a folder that has the same or a later step from another run. Once the checkpoint is complete, all but
+        the latest `keep_checkpoints` are removed. A checkpoint holds:
+
+        - `shards/`: weights, buffers and optimizer state, in one safetensors file per rank, which the
+          `HuggingFaceStorageReader` of `torch.distributed.checkpoint` reads. The names are `weight/NAME`,
+          `exp_avg/NAME` and so on, with `number:` before a part of the state that is a Python number.
+        - `progress.json`: `schema` (2), the steps taken, the optimizer, the loss scale, and a `save_id` that each file
+          of shards must have too. It is written last, so it marks a complete checkpoint.
+        - `config.json` and `model.safetensors`, with `save_merged`: the whole model, or in their place a peft model's
+          adapter. The first rank gathers and writes it at once.
+        """
         self._require_same_weights()
         progress = {"steps": self.steps, "loss_scale": self.loss_scale, "clean_steps": self._clean_steps}
         state, training = self.optimizer_state, self.training
         return self._checkpoints.save(Path(folder), state, progress | {"optimizer": training.optimizer}, training)
 
     def wait(self) -> None:
+        """With `save_async`, returns once the last save is complete, and raises if it failed."""
         self._checkpoints.wait()
 
     def load(self, folder: str | Path) -> None:
-        """Resumes from a checkpoint, or from the latest one in a folder, whatever plan it was saved under."""
+        """Resumes from a checkpoint, or from the latest one in a folder, whatever plan it was saved under.
+
+        Dropout depends only on the seed, the step and the replica, so a run resumes exactly.
+        """
         self._require_same_weights()
         state, progress = self._checkpoints.load(Path(folder), self.training.optimizer)
         self._optimizer.restore(state)
@@ -179,6 +227,7 @@ class Trainer:
         self.loss_scale = progress["loss_scale"] if self._precision == torch.float16 else 1.0
 
     def save_pretrained(self, folder: str | Path, **options: Any) -> None:
+        """Writes only the whole model, for `from_pretrained`."""
         save_merged(self.model, self._weights, folder, **options)
 
     def _check_settings(self) -> None:

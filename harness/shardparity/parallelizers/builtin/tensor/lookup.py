@@ -25,7 +25,11 @@ _ALL_NEEDED = {name for _, needed in _NEEDED for name in needed}
 
 
 def register_policy(policy: Policy) -> Policy:
-    """It wins over a model's own `tp_plan`, the built-in policies, and those that were registered before."""
+    """Adds a policy, or replaces the registered one of that name.
+
+    It wins over a model's own `tp_plan`, the built-in policies, and those that were registered before. If it names a
+    class exactly and does not fit it, splitting raises. If it fits nothing, the result has a note.
+    """
     if not isinstance(policy, Policy):
         raise UsageError(f"register_policy needs a Policy, not {policy!r:.60}; build one with shardparity.Policy(...)")
     _registered.pop(policy.name, None)
@@ -40,7 +44,7 @@ def available_policies() -> list[Policy]:
 
 
 def policies_for(model: nn.Module) -> dict[str, list[Policy]]:
-    """The policies that would split this model, by the path of the module that each is applied to."""
+    """The policies that would split this model, by module path. The model may be on the meta device."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"policies_for needs a model, not {model!r:.60}; one on the meta device will do")
     found: dict[str, list[Policy]] = {}

@@ -21,13 +21,21 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """How to split one kind of module.
+    """How the built-in tensor parallelism splits one kind of module.
 
-    Names are paths from that module, such as `output.dense`. The policy fits a module that has every
-    layer and weight named here, except those that end in `?`.
+    Names are paths from that module, such as `output.dense`. The policy fits a module that has every layer and weight
+    named here, except those that end in `?`. A column or row layer may also be a bare weight that the module multiplies
+    by.
+
+    ```python
+    # my_policies.py: shardparity check my_models:build --tp 2 --imports my_policies
+    mixer = Policy(name="mixer", classes="Mixer", column="qkv", fused={"qkv": 3}, row="merge", heads="num_heads")
+    register_policy(mixer)
+    ```
     """
 
     name: str
+    """What listings and notes call it."""
     classes: tuple[type[nn.Module] | str, ...] = ()
     """The classes, or patterns of class names, that it is for. With none, any that it fits."""
 
@@ -59,7 +67,7 @@ class Policy:
     divide: Names = ()
     """Further attributes to divide, where the module has them."""
     arguments: Mapping[str, int] = field(default_factory=dict)
-    """Arguments with one entry a head, such as ALiBi, and that axis."""
+    """Arguments with one entry per head, such as ALiBi, and their head axis."""
     common: Names = ()
     """Arguments that every head reads without a column layer, so that their gradients are summed."""
     attention_axes: tuple[int, ...] = (1,)
@@ -73,7 +81,7 @@ class Policy:
     is_reseeded: bool = False
     """In training, the model seeds torch from the clock before it calls the module."""
     drawing: Names = ()
-    """Methods that draw for the heads in turn: one head a call, or a list for `num_heads` of them."""
+    """Methods that draw for the heads in turn: one head per call, or a list for `num_heads` of them."""
 
     is_one_width: bool = False
     """It splits a module only if the column and row layers are equally wide."""

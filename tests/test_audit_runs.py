@@ -14,7 +14,7 @@ from audits import SCRIPTS, STAGES, first_fault, loop, not_passed, stack
 from shardparity import ParityWarning, assert_audit
 from shardparity.config.audit import Audit
 
-NO_REPLAY = dict.fromkeys(("forward", "gradients"), "unsupported")
+NO_REPLAY = dict.fromkeys(("forward", "gradients", "update"), "unsupported")
 
 
 @pytest.fixture
@@ -153,6 +153,12 @@ def test_a_model_that_is_too_large_to_replay_gets_the_other_stages(audit):
     right, wrong = (audit(loop(words), "--memory", 1e-6) for words in ("fsdp", "ddp no-sync"))
     assert (right.status, not_passed(right.results), "there will be no replay" in right.out) == (0, NO_REPLAY, True)
     assert first_fault(wrong.results)[0] == "gradients"
+
+
+@pytest.mark.slow
+def test_a_step_of_which_only_a_sample_is_kept_does_not_pass(audit):
+    unseen, seen = (audit(loop(words), "--memory", 1e-6) for words in ("ddp element-in-step", "ddp new-optimizer"))
+    assert (not_passed(unseen.results)["update"], first_fault(seen.results)[0]) == ("unsupported", "update")
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from ..verdicts import MISMATCH, NOTHING, PASS, SKIP, Difference, Judged, figure
 
 LIMIT = 10.0
 _NUDGED_RUNS = 3
+_WORST_LAST = (NOTHING, PASS, SKIP, MISMATCH)
 Values = dict[str, torch.Tensor]
 States = dict[str, dict[str, Any]]
 Move = tuple[torch.Tensor, torch.Tensor]
@@ -54,7 +55,7 @@ class Updates:
             verdicts = [self._plain(step, rank) for rank in ranks]
         except UnjudgeableError as error:
             return self._agreement(step) or Judged(SKIP, str(error))
-        judged = max(verdicts, key=lambda each: (each.outcome != NOTHING, each.ratio or 0))
+        judged = max(verdicts, key=lambda each: (_WORST_LAST.index(each.outcome), each.ratio or 0))
         if judged.outcome != MISMATCH and (fault := self._agreement(step)):
             return fault
         if idle := self._in_no_optimizer(step):
@@ -155,11 +156,14 @@ class Updates:
         wrong = sorted((name for name, ratio in ratios.items() if ratio > LIMIT), key=lambda name: -ratios[name])
         blind = [name for name in used if standards[name].ratio(before[name]) <= LIMIT]
         judged = Judged(PASS, "", max(ratios.values(), default=0.0), LIMIT, len(ratios))
-        if update.is_elementwise and self._job.no_replay:
-            judged.notes.append(f"the weights are too large to keep, so {SAMPLE} elements of each part were compared")
+        if not wrong and len(blind) == len(used):
+            return Judged(NOTHING, "the step is so small that leaving it out would pass, as with a learning rate of 0")
+        if not wrong and self._job.no_replay and any(each.region.numel > SAMPLE for each in update.before.values()):
+            return Judged(
+                SKIP, f"{SAMPLE} elements of each weight are right, and the rest were not kept: {self._job.no_replay}"
+            )
         if not wrong:
-            reason = "the step is so small that leaving it out would pass, as with a learning rate of 0"
-            return Judged(NOTHING, reason) if len(blind) == len(used) else judged
+            return judged
 
         factor = fitted_factor(*moves[wrong[0]])
         cure = (

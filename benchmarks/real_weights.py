@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -55,19 +56,30 @@ def share_of_memory(process: psutil.Process) -> int:
     return 0
 
 
+def follow(run: psutil.Popen, peaks: list[int]) -> None:
+    """Begins a new peak after each result."""
+    for line in run.stdout:
+        print(line, end="", flush=True)
+        peaks += [0] * line.startswith("[")
+
+
 def measure(location: str, flags: list[str], folder: str) -> None:
     is_timed = not flags or "--checks" not in flags
     plain = [sys.executable, __file__, "plain", location, *["timed"] * is_timed]
     parameters, step = json.loads(subprocess.run(plain, check=True, capture_output=True).stdout)
     command = [sys.executable, "-m", "shardparity", "check", location, *flags, "--out", f"{folder}/run.json"]
-    began, peak, run = time.monotonic(), 0, psutil.Popen(command)
+    began, peaks, run = time.monotonic(), [0], psutil.Popen(command, stdout=subprocess.PIPE, text=True)
+    threading.Thread(target=follow, args=(run, peaks), daemon=True).start()
     while run.poll() is None:
-        peak = max(peak, sum(map(share_of_memory, [run, *run.children(recursive=True)])))
-        time.sleep(1)
-    seconds = time.monotonic() - began
+        peaks[-1] = max(peaks[-1], sum(map(share_of_memory, [run, *run.children(recursive=True)])))
+        time.sleep(0.5)
+    seconds, peak = time.monotonic() - began, max(peaks)
+    # Before and after, since the speed of a shared machine drifts.
+    step = (step + json.loads(subprocess.run(plain, check=True, capture_output=True).stdout)[1]) / 2
     steps = f", or {seconds / step:.0f} plain steps of {step:.2f} s" if step else ""
     print(f"{parameters:,} parameters: {seconds:.0f} s{steps}")
     print(f"at the peak {peak / 2**30:.2f} GiB, or {peak / parameters:.1f} bytes per parameter")
+    print("by check, in GiB:", *(f"{each / 2**30:.2f}" for each in peaks[:-1]))
 
 
 if sys.argv[1:2] == ["plain"]:

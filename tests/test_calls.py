@@ -190,3 +190,12 @@ def test_the_turns_make_every_call_between_them(check):
         reference.runs(replace(case, turn=turn)).baselines[0].observation.calls for turn in (None, *range(TURNS))
     ]
     assert {call for turn in turns for call in turn} == whole.keys()
+
+
+def test_a_long_call_that_changes_batch_statistics_does_not_blind_the_calls_in_eval_mode():
+    with Session(Settings(models=["ResNetForImageClassification"], profile="full", checks=("gradients",))) as session:
+        case = session.select().cases[0]
+    standards = Reference(case).runs(case).baselines[0].standards
+    heads = [each for key, each in standards.items() if "eval mode" in key and "classifier.1.weight" in key]
+    assert len(heads) > 2
+    assert max(each.noise / each.size for each in heads) < 1e-3

@@ -7,7 +7,11 @@ from torch import nn
 from shardparity.cases.progress import Passes, count_a_pass, expect_runs
 from shardparity.catalog.copying import copy_of
 from shardparity.compare.noise import nudge
+from shardparity.inputs.batch import Batch
+from shardparity.inputs.calls import Call
 from shardparity.tensors.mapping import free_copy, map_weights, own_weights
+from shardparity.tensors.messages import pickled
+from shardparity.workers.lasting_changes import LastingChanges
 
 
 @pytest.fixture
@@ -82,3 +86,28 @@ def test_the_time_left_is_known_after_the_first_run(tmp_path):
     expect_runs(tmp_path, 2)
     count_a_pass(tmp_path, "the ranks")
     assert Passes.read(tmp_path).words(50) == "the ranks, pass 5 of 8, about 30 s left"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "needless"),
+    [
+        ([], {"a", "b", "one token on the cache of b", "trains", "c"}),
+        (["one token on the cache of b"], {"a", "trains", "c"}),
+        (["c"], {"a", "b", "one token on the cache of b"}),
+    ],
+)
+def test_a_further_run_keeps_the_calls_that_bear_on_those_in_doubt(wanted, needless):
+    changes, norm = LastingChanges(), nn.BatchNorm1d(3)
+    changes.after_split(norm)
+    for words in ("a", "b", "one token on the cache of b", "trains", "c"):
+        changes.before_call(Call(words, Batch({})))
+        norm.train(words == "trains")(torch.randn(4, 3))
+        changes.before_call(None)
+    assert changes.needless(wanted) == needless
+
+
+def test_a_message_travels_as_a_file_where_one_can_be_written(tmp_path):
+    values = torch.randn(5)
+    sent = [pickled(values, path) for path in (tmp_path / "report", tmp_path / "absent" / "report")]
+    assert [isinstance(each.data, bytes) for each in sent] == [False, True]
+    assert all(torch.equal(each.load(), values) for each in sent)

@@ -48,11 +48,16 @@ class Case:
         return "trainer" in self.methods and self.plan.pp > 1
 
     @property
+    def maps_weights(self) -> bool:
+        """Its copies share one file of the weights, until they change them or move to an accelerator."""
+        return self.spec.is_checkpoint and self.settings.dtype == "float32"
+
+    @property
     def begins_without_float64(self) -> bool:
         """Real weights in float32 on the CPU get the plain run first, and others as they are needed."""
         settings = self.settings
         is_calibrated = settings.atol is None and settings.rtol is None and not settings.simulate
-        return self.spec.is_checkpoint and settings.dtype == "float32" and is_calibrated
+        return self.maps_weights and is_calibrated
 
     @property
     def variant(self) -> str:

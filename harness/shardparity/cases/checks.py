@@ -17,6 +17,8 @@ class Check:
     trains: bool = False
     """It gets a stream of batches and the training settings, and the reference has every replica's rows."""
     has_master_weights: bool = False
+    compares_bits: bool = False
+    """It keeps to one thread, since several may add in another order each time."""
     needs_model: Literal["any", "decoder", "dropout"] = "any"
     needs_methods: tuple[str, ...] = ()
     needs_shared_folder: bool = False
@@ -49,7 +51,7 @@ _ROWS = (
     Check("forward", _BOTH_MODES, on_the_cpu="compared", draws_show_in_float64=True, covers_every_argument=True,
           has_script=True, outside_the_core=True),
     Check("roundtrip", _BOTH_MODES, needs_methods=("deparallelize",), traced_passes=0, diagnoses_first_twin=True,
-          outside_the_core=True, cost=0.4),
+          outside_the_core=True, compares_bits=True, cost=0.4),
     Check("gradients", trains=True, on_the_cpu="compared", draws_show_in_float64=True, has_script=True,
           outside_the_core=True, cost=1.5),
     Check("training", trains=True, has_master_weights=True, draws_show_in_float64=True, traced_passes=1, cost=1.5),

@@ -24,6 +24,7 @@ from shardparity.subjects.reloading import lost_by_from_pretrained
 from shardparity.subjects.subject import Subject
 from shardparity.subjects.training_run import TrainingRun
 from shardparity.subjects.twin import Twin
+from shardparity.system.allocator import close_gaps
 from shardparity.system.errors import ParityWarning, some_of
 from shardparity.tensors.contents import digest
 
@@ -52,6 +53,7 @@ def _interrupted(subject: Twin, blank: nn.Module, seen: Observation) -> None:
     for number in range(saved_at):
         first.step(number)
         places.append(Path(first.trainer.save(folder)))
+    close_gaps()
     saved = _digests(first)
     # The harness's own trainer cannot merge a model that the twin no longer contains.
     merges = is_of_transformers(blank) and (type(first.trainer) is not Trainer or mergeable(first.twin, first.weights))

@@ -20,7 +20,7 @@ from shardparity.catalog.adapters import base_of, is_of_transformers
 from shardparity.catalog.determinism import without_router_loss
 from shardparity.compare.observation import Fault, Measured, Observation, main_value
 from shardparity.compare.padding import padded_positions, padded_rows
-from shardparity.config.call_kinds import VARIED, is_skipped, keyed
+from shardparity.config.call_kinds import VARIED, is_skipped, keyed, on_the_cache
 from shardparity.inputs.batch import Arguments, Batch
 from shardparity.inputs.calls import Call, Row
 from shardparity.inputs.derived import continued
@@ -161,8 +161,7 @@ class _Caller:
             encodes_again = self._subject.case.spec.is_tiny and count == 1
             if states is not None and "encoder_outputs" in self._takes and not encodes_again:
                 more["encoder_outputs"] = (states,)
-            words = f"{'one token' if count == 1 else f'{count} tokens'} on the cache of {first.words}"
-            call = Call(words, Batch(inputs), kinds + ("cached-chunk",) * (count > 1))
+            call = Call(on_the_cache(count, first.words), Batch(inputs), kinds + ("cached-chunk",) * (count > 1))
             output = self._subject.calls.optionally(self._seen, call, partial(self.run, group="next_step", **more))
 
     def _by_name(self, output: Any) -> Any:

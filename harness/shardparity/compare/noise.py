@@ -54,7 +54,8 @@ def _nudge_in_blocks(values: torch.Tensor, generator: torch.Generator) -> None:
 
 def noise_of(exact: torch.Tensor, runs: Iterable[torch.Tensor], dtype: torch.dtype, stored_as: torch.dtype) -> Distance:
     """The farthest that any run strays from `exact`, and never less than one ulp of the tested `dtype`."""
-    floor = Distance.of(exact * torch.finfo(dtype).eps)
+    size, ulp = Distance.of(exact), torch.finfo(dtype).eps
+    floor = Distance(size.rms * ulp, size.peak * ulp)
     distances = [floor, *(Distance.of(run - exact) for run in runs)]
     least = max(torch.finfo(stored_as).tiny, torch.finfo(torch.float32).tiny)
     return Distance(max(least, *(each.rms for each in distances)), max(least, *(each.peak for each in distances)))

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from shardparity.config.call_kinds import unkeyed
 from shardparity.tensors.contents import CACHED_ELEMENTS, digest
 from shardparity.tensors.flattening import Fact, flatten
 from shardparity.tensors.host import to_host
@@ -64,6 +65,10 @@ class Observation:
     def waives(self, name: str) -> bool:
         return name in self.elsewhere or any(re.match(rf"(type\()?{group}\b", name) for group in self.waived)
 
+    def without(self, calls: Collection[str]) -> "Observation":
+        values = {key: value for key, value in self.values.items() if unkeyed(key)[1] not in calls}
+        return replace(self, values=values, calls={key: each for key, each in self.calls.items() if key not in calls})
+
     def add_exact(self, name: str, tree: Any) -> None:
         for path, leaf in flatten(tree, name):
             if isinstance(leaf, torch.Tensor) and leaf.numel() > MAX_EXACT_ELEMENTS:
@@ -76,9 +81,9 @@ def condensed(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel() <= MAX_EXACT_ELEMENTS or tensor.ndim < 2 or tensor[0].numel() <= _SUMS_A_ROW:
         return tensor
     rows = tensor.flatten(1)
-    signs = torch.randint(2, (rows.shape[1], _SUMS_A_ROW), generator=torch.Generator().manual_seed(0)).double() * 2 - 1
-    # A part in float64 stays in the cache.
-    sums = torch.cat([part.double() @ signs for part in rows.split(max(1, CACHED_ELEMENTS // rows.shape[1]))])
+    signs = torch.randint(2, (_SUMS_A_ROW, rows.shape[1]), generator=torch.Generator().manual_seed(0)).double() * 2 - 1
+    # A part in float64 stays in the cache, and BLAS is several times quicker with the narrow matrix first.
+    sums = torch.cat([(signs @ part.double().T).T for part in rows.split(max(1, CACHED_ELEMENTS // rows.shape[1]))])
     return sums.div(math.sqrt(rows.shape[1])).to(tensor.dtype)
 
 

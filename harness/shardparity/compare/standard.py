@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardparity.compare.noise import Distance, is_finite, noise_of
 from shardparity.compare.observation import Measured
 from shardparity.config.call_kinds import unkeyed
 from shardparity.system.errors import UnjudgeableError
-from shardparity.tensors.contents import MASK_MAGNITUDE
+from shardparity.tensors.contents import CACHED_ELEMENTS, MASK_MAGNITUDE
 
 LIMITS = {torch.float32: 10.0, torch.bfloat16: 3.0, torch.float16: 3.0}
 
@@ -36,15 +37,19 @@ class Gap:
 class Region:
     """Elements of a flattened value that are judged together."""
 
-    def __init__(self, members: torch.Tensor | None = None) -> None:
+    def __init__(self, members: torch.Tensor | None = None, width: int = 1) -> None:
+        """Each of the `members` stands for a run of `width` elements."""
         self._indices = None if members is None or members.all() else members.nonzero().view(-1)
+        self._shape = (-1, width) if width > 1 else (-1,)
+        self._width = width
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        flat = tensor.reshape(-1)
-        return (flat if self._indices is None else flat.index_select(0, self._indices)).double()
+        own = tensor if self._indices is None else tensor.reshape(self._shape).index_select(0, self._indices)
+        return own.reshape(-1).double()
 
     def position(self, member: torch.Tensor) -> int:
-        return int(member if self._indices is None else self._indices[member])
+        run, within = divmod(int(member), self._width)
+        return int(member) if self._indices is None else int(self._indices[run]) * self._width + within
 
 
 class Standard(ABC):
@@ -56,8 +61,14 @@ class Standard(ABC):
         own = self.plain = plain.tensor
         self._target, self._regions = target, [Region()]
         self._padding: Region | None = None
+        is_ordinary = own.numel() and all(abs(float(end)) <= MASK_MAGNITUDE for end in own.aminmax())
         # Most values, such as the thousands of gradients, are all one region.
-        if plain.padded is not None or not (own.numel() and float(own.abs().max()) <= MASK_MAGNITUDE):
+        if is_ordinary and plain.padded is None:
+            return
+        if is_ordinary and plain.padded is not None and plain.padded.shape[-1:] == (1,):
+            rows, width = plain.padded.expand(*own.shape[:-1], 1), own.shape[-1]
+            self._regions, self._padding = list(filter(None, [_region(~rows, width)])), _region(rows, width)
+        else:
             self._cut_into_regions(name, plain, target)
 
     def _cut_into_regions(self, name: str, plain: Measured, target: torch.Tensor) -> None:
@@ -101,13 +112,17 @@ class Calibrated(Standard):
         if not all(is_finite(run) or (run.isfinite() | self.plain.isinf()).all() for run in (self._target, *nudged)):
             reason = f"the unsplit model's {unkeyed(name)[0]} is not finite in float64 or with nudged weights"
             raise UnjudgeableError(reason, name)
+        runs = [run for run in (self.plain, *nudged) if run is not self._target]
         self._noise = {
-            region: noise_of(
-                region.of(self._target), (region.of(run) for run in (self.plain, *nudged)), dtype, self.plain.dtype
-            )
+            region: noise_of(region.of(self._target), map(region.of, runs), dtype, self.plain.dtype)
             for region in (*self._regions, self._padding)
             if region
         }
+
+    @cached_property
+    def _errors(self) -> WeakIdKeyDictionary:
+        """Of large values, which are judged again whenever runs are added."""
+        return WeakIdKeyDictionary()
 
     @cached_property
     def size(self) -> float:
@@ -126,11 +141,16 @@ class Calibrated(Standard):
         vars(self).pop("is_blind", None)
 
     def _gap(self, tensor: torch.Tensor, region: Region) -> Gap:
-        difference = region.of(tensor) - region.of(self._target)
-        error, noise = Distance.of(difference), self._noise[region]
+        def difference() -> torch.Tensor:
+            return region.of(tensor) - region.of(self._target)
 
         def position() -> int:
-            return region.position(difference.abs().argmax())
+            return region.position(difference().abs().argmax())
+
+        known = self._errors.setdefault(tensor, {}) if tensor.numel() > CACHED_ELEMENTS else {}
+        if region not in known:
+            known[region] = Distance.of(difference())
+        error, noise = known[region], self._noise[region]
 
         # The mean dilutes one wrong token, so the largest element is judged as well.
         gaps = (
@@ -156,5 +176,5 @@ class AllClose(Standard):
         return Gap(float(difference[worst]), float(allowed[worst]), "error", lambda: region.position(worst))
 
 
-def _region(members: torch.Tensor) -> Region | None:
-    return Region(members.reshape(-1)) if members.any() else None
+def _region(members: torch.Tensor, width: int = 1) -> Region | None:
+    return Region(members.reshape(-1), width) if members.any() else None

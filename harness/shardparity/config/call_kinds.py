@@ -31,6 +31,7 @@ KINDS = (
 TURNS = 4
 """In the quick profile, this many cases of a check share its varied calls out."""
 ADVICE_TO_SKIP = "; if the split is not meant for such calls, add --skip-calls"
+_ON_THE_CACHE = " on the cache of "
 _SEPARATOR = " @ "
 
 
@@ -57,6 +58,15 @@ def unkeyed(key: str) -> tuple[str, str]:
     """The value's name, and the call in words."""
     name, separator, call = key.rpartition(_SEPARATOR)
     return (name, call) if separator else (key, "")
+
+
+def on_the_cache(tokens: int, first: str) -> str:
+    """A call that goes on from another, in words."""
+    return f"{'one token' if tokens == 1 else f'{tokens} tokens'}{_ON_THE_CACHE}{first}"
+
+
+def first_of_its_cache(call: str) -> str:
+    return call.rpartition(_ON_THE_CACHE)[2]
 
 
 def names_of(keys: Iterable[str]) -> list[str]:

@@ -61,7 +61,8 @@ class Runner:
         self._ranks: Pool | None = None
         self._has_loaded = False
         self._reasons: dict[tuple[ModelSpec, Plan], str | None] = {}
-        self._weights_folders: dict[ModelSpec, Path] = {}
+        self._weights_of: ModelSpec | None = None
+        self._weights_folder: Path | None = None
 
     def look_ahead(self, cases: list[Case]) -> None:
         """Lets idle workers begin on later cases. Not on an accelerator, where that would disturb the timed case."""
@@ -99,18 +100,19 @@ class Runner:
         """One checkpoint at a time has a folder."""
         if not case.spec.is_checkpoint:
             return case
-        if case.spec not in self._weights_folders:
+        if case.spec != self._weights_of:
             self._remove_weights()
-            self._weights_folders[case.spec] = new_folder()
-        return replace(case, weights_folder=self._weights_folders[case.spec])
+            self._weights_of, self._weights_folder = case.spec, new_folder()
+        return replace(case, weights_folder=self._weights_folder)
 
     def passes(self) -> Passes:
         """Of the case in hand. Another thread may ask."""
-        return Passes.read(next(iter(list(self._weights_folders.values())), None))
+        return Passes.read(self._weights_folder)
 
     def _remove_weights(self) -> None:
-        while self._weights_folders:
-            remove_folder(self._weights_folders.popitem()[1])
+        if self._weights_folder:
+            remove_folder(self._weights_folder)
+        self._weights_of = self._weights_folder = None
 
     def run(self, case: Case) -> Result:
         began = time.monotonic()

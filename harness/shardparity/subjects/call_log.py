@@ -41,6 +41,8 @@ class CallLog:
     """The reference's way to take apart a call that it cannot make."""
     optional: set[str] = field(default_factory=set)
     """The optional calls that have been made."""
+    needless: frozenset[str] = frozenset()
+    """Optional calls whose noise is known well enough."""
     hooks: CheckHooks = field(default_factory=CheckHooks)
 
     def having(self, kind: str) -> list[Call]:
@@ -68,7 +70,7 @@ class CallLog:
 
     def optionally(self, seen: Observation, call: Call, run: Callable[[Call], Made]) -> Made | None:
         """A call that not every model can make. The twin must make it if the unsplit model can."""
-        if call.words in seen.calls or any(map(self.skips, call.kinds)):
+        if call.words in seen.calls or call.words in self.needless or any(map(self.skips, call.kinds)):
             return None
         if call.words not in self.impossible:
             count = len(seen.values)

@@ -139,7 +139,7 @@ class Subject(ABC):
         seed = derive_seed(self.settings.seed, f"call{self._pass}")
         reseed(seed + self.ranks.rank * seeded_apart, self.device)
         self.calls.hooks.before_running()
-        if self.case.weights_folder and training and not self.is_reference:
+        if training and not self.is_reference:
             close_gaps()
         if self.case.weights_folder and not self.ranks.rank:
             count_a_pass(self.case.weights_folder, "the unsplit model" if self.is_reference else "the ranks")

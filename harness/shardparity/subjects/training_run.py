@@ -24,6 +24,7 @@ from shardparity.system.allocator import release_memory
 from shardparity.system.errors import MissingError, UsageError
 from shardparity.tensors.calling import call_with
 from shardparity.tensors.locating import Original
+from shardparity.tensors.mapping import own_weights
 from shardparity.tensors.weights import Weights, local, mark_paths
 
 OVERFLOWING_STEP = 1
@@ -51,11 +52,13 @@ class TrainingRun:
         is_narrow = subject.dtype in (torch.bfloat16, torch.float16)
         self._subject, self._plan, self._precision = subject, plan, subject.dtype if mixed and is_narrow else None
         model = model.float() if self._precision else model
-        if subject.case.spec.is_checkpoint:
-            release_memory()
+        release_memory()
         self._original = Original(model)
         mark_paths(model)
         self.twin = subject.split(model, plan)
+        if mixed:
+            # A step writes every weight, and a mapped one is then copied page by page.
+            own_weights(self.twin)
         self._places = self._original.locate(self.twin, subject.shards(self.twin, plan))
         is_distributed = not subject.is_reference and bool((plan or subject.case.plan).degrees)
         self.weights = Weights(self.twin, self._places, is_distributed)

@@ -75,8 +75,7 @@ class Twin(Subject):
         self._joining = [
             twin.register_forward_hook(lambda _, __, out, each=each: each.join(out)) for each in self._shards
         ]
-        if self.case.spec.is_checkpoint:
-            release_memory()
+        release_memory()
         self.holdings.append(holding_of(twin))
         self.hint = self.hint or why_rounded(twin, self.dtype)
         self._is_split = True

@@ -6,22 +6,26 @@ import gc
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_are_large = False
 
 
-def reuse_freed_memory() -> None:
-    """By default each large tensor is mapped anew, and faulting its pages in takes longer than its arithmetic."""
-    if _IS_GLIBC:
+def expect_large_tensors(are_large: bool) -> None:
+    """By default each is mapped anew, and faulting its pages in takes longer than its arithmetic."""
+    global _are_large
+    _are_large = are_large
+    if are_large and _IS_GLIBC:
         _LIBC.mallopt(_M_MMAP_MAX, 0)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release_memory() -> None:
-    """Models are full of cycles, and another process is about to need what they held."""
-    gc.collect()
-    close_gaps()
+    """Models are full of cycles, and another process is about to need what large ones held."""
+    if _are_large:
+        gc.collect()
+        close_gaps()
 
 
 def close_gaps() -> None:
-    """Gives back what is free between the tensors that are in use."""
-    if _IS_GLIBC:
+    """Gives back what is free between the large tensors that are in use."""
+    if _are_large and _IS_GLIBC:
         _LIBC.malloc_trim(0)

@@ -5,6 +5,7 @@ import pickle
 import sys
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -20,10 +21,11 @@ Item = TypeVar("Item")
 class Pickled(Generic[Item]):
     """On its way from one worker to another. The main process passes it on unopened, since it holds tensors."""
 
-    data: bytes
+    data: bytes | Path
 
     def load(self) -> Item:
-        item: Item = pickle.loads(self.data)
+        with io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data.open("rb") as file:
+            item: Item = pickle.load(file)
         return item
 
 

@@ -1,8 +1,7 @@
 """What a tensor holds: digests that tell tensors apart, and masks among its values."""
 
-import hashlib
-
 import torch
+import xxhash
 
 _FINGERPRINT_ELEMENTS = 4096
 CACHED_ELEMENTS = 2**18
@@ -11,8 +10,12 @@ MASK_MAGNITUDE = 5e3
 
 
 def digest(tensor: torch.Tensor) -> str:
-    content = "no data" if tensor.is_meta else hashlib.sha256(as_bytes(tensor).numpy().data).hexdigest()[:16]
+    content = "no data" if tensor.is_meta else hash_of(tensor)
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} with digest {content}"
+
+
+def hash_of(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(as_bytes(tensor).numpy().data)
 
 
 def fingerprint(tensor: torch.Tensor) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from shardparity.tensors.contents import as_bytes
+from shardparity.tensors.contents import as_bytes, hash_of
 
 _LEAST_ELEMENTS = 2**16
 _FILE = "_shardparity_file"
@@ -19,21 +19,26 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 def map_weights(model: nn.Module, folder: Path | None) -> None:
     """In place. A checkpoint's own file will not do: its alignment can change the last bit of a product."""
-    for number, weight in enumerate(model.parameters()):
-        is_worth_it = folder is not None and weight.numel() >= _LEAST_ELEMENTS and weight.is_contiguous()
-        mapped = _through_a_file(weight.data, folder / str(number)) if folder and is_worth_it else None
+    for weight in model.parameters():
+        is_worth_it = weight.numel() >= _LEAST_ELEMENTS and weight.is_contiguous()
+        mapped = _through_a_file(weight.data, folder) if folder and is_worth_it else None
         weight.data = weight.data.clone() if mapped is None else mapped
 
 
 def own_weights(model: nn.Module) -> None:
-    """For code that may free or resize a weight's storage, which a mapping does not allow."""
+    """For code that writes all of a weight, or that may free or resize its storage, which a mapping does not allow."""
     for weight in (each for each in model.parameters() if _file_of(each)):
         weight.data = weight.data.clone()
 
 
 def free_copy(tensor: torch.Tensor) -> torch.Tensor | None:
     """A copy that takes no memory, if the tensor is mapped and has not been changed."""
-    return _mapped_if_equal(tensor.detach(), file) if (file := _file_of(tensor)) else None
+    file = _file_of(tensor)
+    if not (file and file.name == _name_for(tensor) and file.exists()):
+        return None
+    # It is known to hold what the file does, so its pages can go until they are next read.
+    _madvise(tensor.data_ptr(), tensor.nbytes, mmap.MADV_DONTNEED)
+    return _mapped_like(tensor, file)
 
 
 def _file_of(tensor: torch.Tensor) -> Path | None:
@@ -44,27 +49,23 @@ def _file_of(tensor: torch.Tensor) -> Path | None:
     return getattr(storage, _FILE, None) if storage.nbytes() == tensor.nbytes else None
 
 
-def _through_a_file(values: torch.Tensor, file: Path) -> torch.Tensor | None:
+def _through_a_file(values: torch.Tensor, folder: Path) -> torch.Tensor | None:
     """None if the disk is full, or is another machine's."""
+    file = folder / _name_for(values)
     with contextlib.suppress(OSError):
         if not file.exists():
             partial = file.with_suffix(f".{os.getpid()}")
             partial.write_bytes(as_bytes(values).numpy().data)
             partial.replace(file)
-        return _mapped_if_equal(values, file)
+        return _mapped_like(values, file)
     return None
 
 
-def _mapped_if_equal(values: torch.Tensor, file: Path) -> torch.Tensor | None:
-    if not file.exists() or file.stat().st_size != values.nbytes:
-        return None
+def _name_for(values: torch.Tensor) -> str:
+    return f"{values.nbytes}-{hash_of(values)}"
+
+
+def _mapped_like(values: torch.Tensor, file: Path) -> torch.Tensor:
     mapped = torch.from_file(str(file), False, values.numel(), dtype=values.dtype).view(values.shape)
     setattr(mapped.untyped_storage(), _FILE, file)
-    # Wide integers compare quickest.
-    words = torch.int64 if values.nbytes % 8 == values.storage_offset() == values.data_ptr() % 8 == 0 else torch.uint8
-    if not torch.equal(*(as_bytes(each).view(words) for each in (mapped, values))):
-        return None
-    # Both are known to hold what the file does, so their pages can go until they are next read.
-    for each in (mapped, values) if _file_of(values) == file else (mapped,):
-        _madvise(each.data_ptr(), each.nbytes, mmap.MADV_DONTNEED)
     return mapped

@@ -1,7 +1,9 @@
 """Tensors on their way between the processes of one run."""
 
+import contextlib
 import io
 import pickle
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +18,13 @@ def dumps(message: Any) -> bytes:
     return file.getvalue()
 
 
-def pickled(item: Item) -> Pickled[Item]:
+def pickled(item: Item, path: Path | None = None) -> Pickled[Item]:
+    """With a `path` that can be written, it travels as that file, and is not copied in each process on its way."""
+    if path:
+        with contextlib.suppress(OSError):
+            with path.open("wb") as file:
+                _Writer(file, pickle.HIGHEST_PROTOCOL).dump(item)
+            return Pickled(path)
     return Pickled(dumps(item))
 
 

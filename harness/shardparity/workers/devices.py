@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from shardparity.cases.case import Case
 from shardparity.parallelizers.mesh import why_no_mesh
 from shardparity.system.errors import UsageError
 from shardparity.workers.determinism import make_deterministic
@@ -80,11 +81,11 @@ def supporting(dtype: torch.dtype, device: torch.device) -> torch.device:
 
 
 @contextlib.contextmanager
-def idle_cores() -> Iterator[None]:
-    """Lets the reference process use the cores that the ranks leave idle while they wait for it."""
+def idle_cores(case: Case, processes: int = 1) -> Iterator[None]:
+    """On real weights, the `processes` that compute at the same time share all the cores."""
     before = torch.get_num_threads()
-    if not any(name in os.environ for name in _SHARING):
-        torch.set_num_threads(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+    if case.spec.is_checkpoint and not case.traits.compares_bits and not any(name in os.environ for name in _SHARING):
+        torch.set_num_threads(max(1, min(_MOST_THREADS, len(os.sched_getaffinity(0)) // processes)))
     try:
         yield
     finally:

@@ -16,7 +16,7 @@ from shardparity.catalog.determinism import use_every_expert
 from shardparity.catalog.shrinking.growth import Growth, growth_for
 from shardparity.compare.precision import cast
 from shardparity.config.settings import Settings
-from shardparity.system.allocator import close_gaps, reuse_freed_memory
+from shardparity.system.allocator import close_gaps, expect_large_tensors
 from shardparity.system.errors import UsageError
 from shardparity.system.importing import load_attribute
 
@@ -31,11 +31,8 @@ def build_for(case: Case) -> Built:
     settings = case.settings
     attention = settings.attention or ("eager" if "sdpa" in settings.skip_calls else None)
     key = (case.spec, settings.seed, attention, growth_for(case.plan, case.spec), dtype_of(settings))
-    if case.spec.is_checkpoint:
-        reuse_freed_memory()
-    is_mapped = (
-        case.spec.is_checkpoint and case.weights_folder and case.weights_folder.is_dir() and settings.dtype == "float32"
-    )
+    expect_large_tensors(case.spec.is_checkpoint)
+    is_mapped = case.maps_weights and case.weights_folder and case.weights_folder.is_dir()
     if not (case.spec.is_tiny or is_mapped):
         return _build(*key, case.weights_folder)
     kept = _kept(*key, case.weights_folder)
@@ -47,8 +44,7 @@ def _build(
 ) -> Built:
     built = build(spec, seed, attention, growth, dtype != torch.float32, folder)
     cast(built.model, dtype)
-    if spec.is_checkpoint:
-        close_gaps()
+    close_gaps()
     if dtype != torch.float32 and use_every_expert(built.model):
         built.notes.append("every token went to every expert, since rounding would flip the routing in this dtype")
     return built

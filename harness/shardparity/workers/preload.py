@@ -17,7 +17,11 @@ gc.disable()
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # Threads that spin while they wait are several times slower wherever the cores are shared.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Faulting a large tensor in by small pages takes longer than its arithmetic.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 import_module("torch").set_num_threads(1)
+# torch reads that setting as it first allocates, and a worker gets another environment.
+import_module("torch").empty(1)
 import_module("shardparity.compat").quieten()
 import_module("shardparity.catalog.hub_kernels").guard_fetching()
 

@@ -19,7 +19,7 @@ from shardparity.results.result import Extent
 from shardparity.subjects.call_log import CallLog
 from shardparity.subjects.ranks import MeshRanks
 from shardparity.subjects.twin import Twin
-from shardparity.system.allocator import release_memory
+from shardparity.system.allocator import close_gaps
 from shardparity.system.errors import ParityWarning, UnavailableError
 from shardparity.system.pickling import Pickled
 from shardparity.tensors.gathering import from_every_rank
@@ -28,7 +28,7 @@ from shardparity.workers import environment, joining
 from shardparity.workers.checks import check_module, trace
 from shardparity.workers.covering import paused, unreached_lines
 from shardparity.workers.determinism import notes_on_determinism
-from shardparity.workers.devices import find_devices
+from shardparity.workers.devices import find_devices, idle_cores
 from shardparity.workers.measuring import measuring, tracing
 from shardparity.workers.messages import RankInputs, RankReport
 from shardparity.workers.models import arithmetic_of, build_for, dtype_of
@@ -105,9 +105,13 @@ class RankWorker(ParallelizerWorker):
         )
 
     def observe(self, case: Case, parts_folder: Path) -> Pickled[RankReport]:
-        report = pickled(_observe(case, self.take_twin(), parts_folder))
+        path = parts_folder / f"report-{dist.get_rank()}" if case.spec.is_checkpoint else None
+        # Stages mostly take turns.
+        with idle_cores(case, case.plan.world_size // case.plan.pp):
+            report = pickled(_observe(case, self.take_twin(), parts_folder), path)
         # A tiny model's cycles are young, and quick to find.
-        gc.collect(1) if case.spec.is_tiny else release_memory()
+        gc.collect(1 if case.spec.is_tiny else 2)
+        close_gaps()
         return report
 
     def trace(self, extent: Extent) -> Pickled[Record]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from shardparity.catalog.blame import or_unavailable
 from shardparity.catalog.shrinking.growth import growth_for
 from shardparity.compare.baseline import Baseline
 from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL
-from shardparity.compare.observation import Observation
+from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.standard import LIMITS
 from shardparity.compare.verdict import decide
 from shardparity.config.call_kinds import ADVICE_TO_SKIP, unkeyed
@@ -59,6 +58,8 @@ _SURELY_RIGHT, _SURELY_WRONG = 5, 10_000
 # With one row, all of a call's error may come from one number, such as a logit. A right split then exceeds ten times
 # the largest of three runs about once in a thousand calls. So below this ratio, more runs are taken.
 _CLOSE_CALL = 100
+# The plain run is at most one noise from the exact value, so a float64 run could add at most 1 to a ratio.
+_CLEAR = LIMITS[torch.float32] - 1
 _NICENESS = 5
 
 
@@ -94,8 +95,7 @@ class ReferenceWorker:
         try:
             return self._verdict(case, [answer.load() for answer in answers])
         finally:
-            if case.spec.is_checkpoint:
-                release_memory()
+            release_memory()
 
     def _verdict(self, case: Case, reports: list[RankReport]) -> Verdict:
         reference = self._reference(case)
@@ -183,9 +183,10 @@ def _decide(
     decide_by = partial(decide, plan=plan, device=runs.against_cpu, failure=failure, diagnose=diagnosing)
     verdict = decide_by(_by_rank(case, runs), observations, lacking)
     if runs.made is not None:
-        further = reference.more_runs(case)
+        further = reference.more_runs(case, partial(_calls_in_doubt, case, observations))
         while _is_doubtful(verdict, runs) and (more := next(further, None)):
-            made = [_without(seen, more.impossible) for seen in observations]
+            # A later run may find that a call which the ranks have made is no standard.
+            made = [seen.without(more.impossible) for seen in observations]
             runs, verdict = more, decide_by(_by_rank(case, more), made, lacking)
         return verdict
     ratio = verdict.ratio or 0
@@ -199,14 +200,20 @@ def _decide(
 
 
 def _is_doubtful(verdict: Verdict, runs: ReferenceRuns) -> bool:
-    """The plain run is at most one noise from the exact value, so a float64 run could add at most 1 to a ratio."""
     ratio = verdict.ratio or 0
-    return ratio > LIMITS[torch.float32] - 1 and (runs.nudges < NUDGED_RUNS or ratio < _SURELY_WRONG)
+    return ratio > _CLEAR and (runs.nudges < NUDGED_RUNS or ratio < _SURELY_WRONG)
 
 
-def _without(seen: Observation, calls: Collection[str]) -> Observation:
-    """A later run may find that a call which the ranks have made is no standard."""
-    return replace(seen, values={key: value for key, value in seen.values.items() if unkeyed(key)[1] not in calls})
+def _calls_in_doubt(case: Case, observations: list[Observation], runs: ReferenceRuns) -> set[str]:
+    calls = set()
+    for baseline, seen in zip(_by_rank(case, runs), observations, strict=True):
+        for key, standard in baseline.standards.items():
+            if isinstance(own := seen.values.get(key), Measured):
+                # A rank's own heads are judged only beside the others'.
+                is_whole = own.tensor.shape == standard.plain.shape
+                if not is_whole or ((gap := standard.gap(own.tensor)) and not gap.ratio <= _CLEAR):
+                    calls.add(unkeyed(key)[1])
+    return calls
 
 
 def _by_rank(case: Case, runs: ReferenceRuns) -> list[Baseline]:

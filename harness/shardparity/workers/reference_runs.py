@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -47,8 +47,10 @@ from shardparity.system.errors import (
     some_of,
 )
 from shardparity.tensors.calling import call_with
+from shardparity.tensors.mapping import own_weights
 from shardparity.workers.checks import check_module, trace, varied_calls
 from shardparity.workers.devices import find_devices, idle_cores, supporting
+from shardparity.workers.lasting_changes import LastingChanges
 from shardparity.workers.models import arithmetic_of, build_for, dtype_of
 
 # Not a multiple of any usual number of micro-batches, so that no two steps get the same ones.
@@ -91,15 +93,19 @@ class ReferenceRuns:
     against_cpu: Verdict | None = None
     """On an accelerator, how its unsplit run stands against the CPU's."""
     inconclusive_reason: str | None = None
-    made: dict[RunKind, Observation] | None = None
-    """Where more runs may be added later, those so far."""
+    made: dict[RunKind, tuple[frozenset[str], Observation]] | None = None
+    """Where more runs may be added later, those so far, each with the calls that it did without."""
+    changes: LastingChanges = field(default_factory=LastingChanges)
+    needless: frozenset[str] = frozenset()
 
     def calls_of_run(self, nudge_seed: int | None) -> list[Call]:
         if self.portable:
             return [call for call in self.calls.made if "autocast" not in call.kinds]
         if nudge_seed is None or not self.is_abridged:
             return self.calls.made
-        return [call for call in self.calls.made if nudge_seed == 0 and "long" not in call.kinds]
+        short = [call.words for call in self.calls.made if "long" not in call.kinds]
+        needless = self.changes.needless(short) - set(short)
+        return [call for call in self.calls.made if nudge_seed == 0 and call.words not in needless]
 
 
 class Reference:
@@ -140,18 +146,21 @@ class Reference:
         """It is not kept, or the next case's figures would depend on this one."""
         return self._take_runs(case, impossible=self.runs(case).impossible, nudges=nudges)
 
-    def more_runs(self, case: Case) -> Iterator[ReferenceRuns]:
-        """For a case that began with the plain run alone. Each has the runs of the one before, and more."""
-        first, exact = self.runs(case), getattr(torch, case.exact)
+    def more_runs(self, case: Case, in_doubt: Callable[[ReferenceRuns], set[str]]) -> Iterator[ReferenceRuns]:
+        """For a case that began with the plain run alone. Each adds runs of the calls that are still in doubt."""
+        first = latest = self.runs(case)
+        exact = getattr(torch, case.exact)
         last = NUDGED_RUNS if exact == torch.float64 else NUDGES_FOR_A_CLOSE_CALL
         for wide, nudges in ((first.exact, 1), (first.exact, NUDGED_RUNS), (exact, last)):
-            runs = replace(first, baselines=[], exact=wide, nudges=nudges)
+            needless = frozenset(first.changes.needless(in_doubt(latest)) & first.optional)
+            runs = replace(first, baselines=[], exact=wide, nudges=nudges, needless=needless)
             try:
                 self._take_baselines(case, runs, None)
             except (UnjudgeableError, _DrawsError):
                 yield self.full_runs(case, last)
                 return
-            yield runs
+            runs.baselines = list(map(Baseline.completed_by, runs.baselines, latest.baselines))
+            yield (latest := runs)
 
     def _take_runs(
         self,
@@ -272,14 +281,14 @@ class Reference:
         return [[trace(subject(replica, None, *kind), extent) for kind in kinds] for replica in replicas]
 
     def _observe(self, case: Case, runs: ReferenceRuns, *kind: *RunKind) -> Observation:
-        if runs.made is None or kind not in runs.made:
+        if runs.made is None:
             seen = self._run(case, runs, *kind)
-            if self._spec.is_checkpoint:
-                release_memory()
-            if runs.made is None:
-                return seen
-            runs.made[kind] = seen
-        return replace(runs.made[kind], values=dict(runs.made[kind].values))
+        else:
+            if kind not in runs.made or not runs.made[kind][0] <= runs.needless:
+                runs.made[kind] = runs.needless, self._run(case, runs, *kind)
+            seen = runs.made[kind][1].without(runs.needless)
+        release_memory()
+        return seen
 
     def _run(self, case: Case, runs: ReferenceRuns, *kind: *RunKind) -> Observation:
         replica, device, dtype, nudge_seed = kind
@@ -293,11 +302,13 @@ class Reference:
             subject.lent, subject.has_drawn = lent.seen, lent.has_drawn
         # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
         subject.calls.varied = [] if replica else runs.calls_of_run(nudge_seed)
-        subject.measures_noise = not is_plain
-        # The plain run rounds as a rank does, on one thread.
+        subject.measures_noise, subject.calls.needless = not is_plain, runs.needless
+        if is_plain and (runs.is_abridged or runs.made is not None) and not replica:
+            subject.calls.hooks = runs.changes
         subject.examines_the_loss = dtype == runs.exact and nudge_seed is None
-        with idle_cores() if self._spec.is_checkpoint and not is_plain else contextlib.nullcontext():
+        with idle_cores(case):
             seen = check_module(case.check).observe(subject)
+        runs.changes.after_split(torch.nn.Module())
         impossible, self._notes_on_the_loss = subject.calls.impossible, subject.notes_on_the_loss
         runs.optional |= subject.calls.optional
         runs.notes += subject.notes
@@ -318,6 +329,7 @@ class Reference:
         place = device or (supporting(dtype, self.device) if dtype == torch.float64 else self.device)
         model = move(cast(copy_of(self.model), dtype), place)
         if nudge_seed is not None:
+            own_weights(model)
             nudge(model, self._settings.seed + nudge_seed)
         return ReferenceSubject(
             case=case,

@@ -25,6 +25,8 @@ from shardparity.parallelizers.wrapping import Forward
 from shardparity.system.errors import PlanError, one_line
 
 _HARMLESS_WEIGHT = 0.01
+_LARGE = 2**16
+_ATEN = torch.ops.aten
 # These are tagged as random for the dropout that they have in training.
 _MAY_NOT_DRAW = re.compile("attention|dropout|rnn|lstm|gru|rrelu")
 
@@ -137,7 +139,20 @@ class _WeightReads(TorchDispatchMode):
             return read(value) if isinstance(value, torch.Tensor) else value
 
         self.has_drawn |= _draws(func)
+        # All rows and columns of a hollow weight are alike, so one stands for the rest.
+        if func is _ATEN.embedding.default and self._read_if_hollow(args[0]):
+            return args[0][args[1]].contiguous()
+        if func in (_ATEN.mm.default, _ATEN.addmm.default) and not kwargs and self._read_if_hollow(args[-1]):
+            *bias, left = map(fill, args[:-1])
+            product = (left @ args[-1][:, :1].contiguous()).repeat(1, args[-1].shape[1])
+            return product + bias[0] if bias else product
         return func(*map(fill, args), **{name: fill(value) for name, value in (kwargs or {}).items()})
+
+    def _read_if_hollow(self, tensor: torch.Tensor) -> bool:
+        is_hollow = tensor.layout == torch.strided and tensor.numel() > _LARGE and not any(tensor.stride())
+        if name := is_hollow and self._names.get(tensor.untyped_storage()):
+            self.into.add(name)
+        return bool(name)
 
 
 @cache

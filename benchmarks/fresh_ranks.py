@@ -1,5 +1,10 @@
-"""`forward` on the core classes at pp 2 and tp 2, against fresh ranks a case: python benchmarks/fresh_ranks.py"""
+"""`forward` on the core classes, against fresh ranks for each case: `fresh_ranks.py usual|all [EVERY]`.
 
+The plans are pp 2 and tp 2. Both sides make the usual calls alone, or all calls. EVERY takes one class in so many.
+"""
+
+import os
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -11,24 +16,33 @@ from shardparity.run.session import Session
 
 PLANS = (Plan(pp=2), Plan(tp=2))
 # Odd, so that the sample has both plans. All the cases would take more than an hour.
-EVERY = 45
+SAMPLED = 45
 
 
 def usual_test(rank: int, case: Case, folder: str) -> None:
-    """One call and `allclose`, which is less than the suite checks."""
+    """Each rank makes the check's calls on the unsplit model and on the split one, and compares with `allclose`."""
+    from dataclasses import replace
+    from pathlib import Path
+
     import torch
 
-    from shardparity import compat, pipelined_class
-    from shardparity.catalog.build import build
-    from shardparity.inputs.make import example_inputs
+    from shardparity import compat
+    from shardparity.workers.rank import RankWorker
+    from shardparity.workers.reference import ReferenceWorker
 
+    os.environ["SHARDPARITY_WORKER"] = str(rank)
     compat.quieten()
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    model = build(case.spec).model
-    inputs, twin = example_inputs(model, rows=4), pipelined_class(type(model)).from_transformers(model, case.plan)
-    with torch.no_grad():
-        torch.allclose(model(**inputs)[0], twin.parallelize()(**inputs)[0], atol=1e-5)
+    # With a tolerance, the unsplit model runs once, and no noise is measured.
+    case = replace(case, settings=case.settings.model_copy(update={"atol": 1e-3}))
+    reference, worker = ReferenceWorker(), RankWorker()
+    worker.connect(Path(folder), 2, "cpu")
+    worker.load(case.settings, {}, False)
+    worker.prepare(case, reference.run_unsplit(case))
+    reports = [worker.observe(case, Path(folder))] * 2
+    torch.distributed.all_gather_object(reports, reports[0])
+    if not rank:
+        reference.verdict(case, reports)
     torch.distributed.destroy_process_group()
 
 
@@ -41,16 +55,17 @@ def seconds_on_fresh_ranks(case: Case) -> float:
     return time.monotonic() - began
 
 
-def main() -> None:
+def main(calls: str, every: str = "1") -> None:
     began, outcomes, sample = time.monotonic(), Counter[str](), list[float]()
     with Session(Settings()) as session:
-        core = [spec.class_name for family in session.families((), core_only=True) for spec in family]
-    with Session(Settings(models=core, profile="full", checks=("forward",))) as session:
+        core = [spec.class_name for family in session.families((), core_only=True) for spec in family][:: int(every)]
+    skipped = {"usual": ("varied",), "all": ()}[calls]
+    with Session(Settings(models=core, profile="full", checks=("forward",), skip_calls=skipped)) as session:
         session.look_ahead(cases := [case for case in session.select().cases if case.plan in PLANS])
         for number, case in enumerate(cases):
             outcomes[str(session.run(case).outcome)] += 1
             # In turn, so that a machine whose speed drifts slows both sides alike.
-            if number % EVERY == 0:
+            if number % SAMPLED == 0:
                 sample.append(seconds_on_fresh_ranks(case))
     assert outcomes.keys() == {"pass"}, outcomes
     ours = len(cases) / (time.monotonic() - began - sum(sample)) * 60
@@ -61,4 +76,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -38,6 +38,7 @@ def plain_step(location: str, is_timed: bool) -> None:
     torch.set_num_threads(1)
     config = transformers.AutoConfig.from_pretrained(location)
     kind, times = getattr(transformers, config.architectures[0]), [0.0]
+    is_timed = is_timed and kind.main_input_name == "input_ids"
     with contextlib.nullcontext() if is_timed else torch.device("meta"):
         model = kind.from_pretrained(location, dtype=torch.float32).train() if is_timed else kind(config)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -24,7 +24,7 @@ from shardparity.subjects.reloading import lost_by_from_pretrained
 from shardparity.subjects.subject import Subject
 from shardparity.subjects.training_run import TrainingRun
 from shardparity.subjects.twin import Twin
-from shardparity.system.allocator import close_gaps
+from shardparity.system.allocator import close_gaps, release_memory
 from shardparity.system.errors import ParityWarning, some_of
 from shardparity.tensors.contents import digest
 
@@ -66,6 +66,8 @@ def _interrupted(subject: Twin, blank: nn.Module, seen: Observation) -> None:
         first.step(saved_at)
     first.trainer.wait()
     seen.values["checkpoints kept"] = str([number for number, place in enumerate(places) if place.exists()])
+    del first
+    release_memory()
     # What is loaded unsplit is the same on any rank, so the first and the last share that work.
     if merges and subject.ranks.rank == 0:
         folders = [subject.folder / "merged", *(places[-1:] if training.save_merged else [])]
@@ -74,7 +76,6 @@ def _interrupted(subject: Twin, blank: nn.Module, seen: Observation) -> None:
     else:
         seen.elsewhere.add("lost by from_pretrained")
     subject.calls.keep(seen)
-    del first
 
     plans = {"unsplit": Plan(), "under another plan": subject.another_plan(blank), "under the same plan": None}
     for name, plan in plans.items():

@@ -16,10 +16,10 @@ from shardparity.results.recording import recorded
 from shardparity.run.auditing import audit_run
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(options_metavar="[OPTIONS] --", context_settings={"allow_interspersed_args": False})
 @taking(*AUDIT_FLAGS)
 def audit(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as torchrun train.py.")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="Such as torchrun train.py.")],
     **flags: Any,
 ) -> int:
     """Check that a training script's ranks take the step that one device would.

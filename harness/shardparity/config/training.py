@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from shardparity.config.base import CommaSeparated, Integer, Number, Section, folded
 from shardparity.config.functions import function_or
 from shardparity.config.samples import Samples
+from shardparity.system.errors import UsageError
 
 Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
@@ -108,6 +109,12 @@ class Training(Section):
     def functions(self) -> list[str]:
         """The user's own."""
         return [name for name in (self.optimizer, self.after_step) if name and (":" in name or name.startswith("<"))]
+
+    def require_shareable_state(self) -> None:
+        if self.zero in (1, 2) and self.optimizer not in ELEMENTWISE:
+            raise UsageError(
+                f"training.zero works with {', '.join(ELEMENTWISE)}; let your optimizer share its own state out"
+            )
 
     def rate_at(self, step: int) -> float:
         """`step` counts from 0. The rate reaches zero only after the last step, which could otherwise show nothing."""

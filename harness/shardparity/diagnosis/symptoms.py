@@ -107,7 +107,7 @@ class Symptoms:
             return own is not None and (own.is_later or (own.by_step and first_step_is_right(standard, own.tensor)))
 
         fits = measured and all(map(is_later, measured))
-        return {"second-step": "right in the first step, and wrong from a later one"} if fits else {}
+        return {"second-step": "right in the first pass through the model, and wrong after it"} if fits else {}
 
 
 def _pointing_to(names: list[str]) -> str:

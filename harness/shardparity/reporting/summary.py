@@ -70,7 +70,7 @@ def _table(results: Sequence[Result]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in ("family" if by_family else "model", "plan"):
         table.add_column(heading, overflow="fold")
-    for heading in (*checks, "weights a rank"):
+    for heading in (*checks, "weights per rank"):
         table.add_column(heading, no_wrap=True)
     for (label, plan), row in rows.items():
         cells = (_cell([result for result in row if result.check == check]) for check in checks)

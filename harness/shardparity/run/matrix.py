@@ -18,7 +18,7 @@ from shardparity.config.own_models import Described
 from shardparity.config.parallelizers import Abilities, is_trusted
 from shardparity.config.plan import Plan
 from shardparity.config.settings import Settings
-from shardparity.config.training import ELEMENTWISE, Training
+from shardparity.config.training import Training
 from shardparity.system.errors import UsageError, nearest, suggestion
 from shardparity.system.files import read_fixture
 
@@ -208,10 +208,7 @@ def validate(settings: Settings) -> None:
         raise UsageError("--durations balances shards; add --shard I/N, or drop it")
     if settings.resume and settings.failed_in:
         raise UsageError("--resume keeps a run's failures, and --failed-in runs them again; give one of them")
-    if settings.training.zero in (1, 2) and settings.training.optimizer not in ELEMENTWISE:
-        raise UsageError(
-            f"training.zero works with {', '.join(ELEMENTWISE)}; let your optimizer share its own state out"
-        )
+    settings.training.require_shareable_state()
     if settings.shrink and settings.layers:
         raise UsageError("--shrink has no real weights, and --layers keeps some; give one of them")
     if settings.plan.names_mesh:

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from shardparity.catalog.units import find_units
 from shardparity.config.functions import call_on, load_function
 from shardparity.config.plan import Plan
-from shardparity.config.training import ELEMENTWISE, Training
+from shardparity.config.training import Training
 from shardparity.parallelizers.protocol import Context
 from shardparity.parallelizers.training.checkpoints import Checkpoints
 from shardparity.parallelizers.training.feed import Feed
@@ -239,8 +239,7 @@ class Trainer:
             raise UsageError("this model is split; get its trainer from model.trainer(), or give the context")
         if zero and (plan.fsdp if zero == 3 else plan.dp) == 1:
             raise UsageError(f"ZeRO stage {zero} needs a plan with {'fsdp' if zero == 3 else 'dp'} above 1; add it")
-        if zero in (1, 2) and self.training.optimizer not in ELEMENTWISE:
-            raise UsageError(f"ZeRO stage {zero} works with {', '.join(ELEMENTWISE)}; use one of those, or drop it")
+        self.training.require_shareable_state()
         if inputs is not None and len(inputs) != plan.pp:
             raise UsageError(f"stage_inputs needs one list for each of the {plan.pp} pp ranks; correct it")
 

@@ -192,10 +192,12 @@ def test_the_turns_make_every_call_between_them(check):
     assert {call for turn in turns for call in turn} == whole.keys()
 
 
-def test_a_long_call_that_changes_batch_statistics_does_not_blind_the_calls_in_eval_mode():
+def test_batch_norm_blinds_neither_the_calls_in_eval_mode_nor_the_inputs_gradient():
     with Session(Settings(models=["ResNetForImageClassification"], profile="full", checks=("gradients",))) as session:
         case = session.select().cases[0]
     standards = Reference(case).runs(case).baselines[0].standards
     heads = [each for key, each in standards.items() if "eval mode" in key and "classifier.1.weight" in key]
     assert len(heads) > 2
     assert max(each.noise / each.size for each in heads) < 1e-3
+    (of_the_pixels,) = (each for key, each in standards.items() if key.startswith("gradient of pixel_values"))
+    assert of_the_pixels.noise / of_the_pixels.size < 2e-3

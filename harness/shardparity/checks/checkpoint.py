@@ -52,8 +52,8 @@ def _interrupted(subject: Twin, blank: nn.Module, seen: Observation) -> None:
     places = [Path(first.trainer.save(folder))]
     for number in range(saved_at):
         first.step(number)
+        close_gaps()
         places.append(Path(first.trainer.save(folder)))
-    close_gaps()
     saved = _digests(first)
     # The harness's own trainer cannot merge a model that the twin no longer contains.
     merges = is_of_transformers(blank) and (type(first.trainer) is not Trainer or mergeable(first.twin, first.weights))

@@ -34,7 +34,7 @@ CALLS = (
     Row(1, 128, "full-mask no-labels far-positions output_hidden_states output_attentions use_cache eval-mode eager"),
     Row(64, 3, "right-padding no-labels far-positions output_hidden_states output_attentions use_cache eager"),
     Row(4, MEDIUM, "even left-padding shift_labels output_hidden_states eager"),
-    Row(2, 5, "encoder_hidden_states inputs_embeds input-gradient frozen", "input-gradient"),
+    Row(4, 5, "encoder_hidden_states inputs_embeds input-gradient frozen", "input-gradient"),
     Row(1, 128, "even left-padding inputs_embeds logits_to_keep output_hidden_states return_dict frozen", "frozen"),
     Row(1, LONG, "even right-padding far-positions logits_to_keep return_dict eval-mode frozen", "frozen"),
     Row(24, 2, "no-mask no-labels inputs_embeds output_hidden_states eval-mode frozen", "frozen"),

@@ -111,10 +111,12 @@ class Processors:
         try:
             return use()
         except Exception as error:
-            cause = f"{self.spec.location} has no usable {part} ({one_line(error, 80)})"
+            cause = f"{self.spec.location} has no usable {part}"
             if getattr(self.samples, kind):
-                raise UsageError(f"{cause}; save one beside the weights, or remove samples.{kind}") from None
-            self.notes.append(f"{cause}, so its {kind} inputs are made up from the config")
+                raise UsageError(
+                    f"{cause} ({one_line(error)}); save one beside the weights, or remove samples.{kind}"
+                ) from None
+            self.notes.append(f"{cause} ({type(error).__name__}), so its {kind} inputs are made up from the config")
             return None
 
     @staticmethod

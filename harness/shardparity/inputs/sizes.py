@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from shardparity import compat
 from shardparity.cases.spec import Task
+from shardparity.catalog.determinism import batch_norms
 from shardparity.catalog.own_inputs import USUAL_LENGTH, OwnInputs
 from shardparity.config.settings import Settings
 from shardparity.inputs import reshaping
@@ -20,7 +21,7 @@ _WITHOUT_FUSION = {LONG: MEDIUM, VERY_LONG: LONG}
 _MOST_PATCHES = 32 * 32
 # In a speech model's own steps: a tenth of a second, and half a minute.
 _FEWEST_FRAMES, _MOST_FRAMES = 5, 1536
-_LARGE_MODEL = 10**7
+LARGE_MODEL, LARGE_MODELS_TOKENS = 10**7, 64
 # In floats: a picture of 224 pixels a side, or Whisper's half minute.
 _DEAR_ROW = 2**17
 MANY_ROWS = 10
@@ -38,7 +39,7 @@ class _Limits:
 class Sizes:
     def __init__(self, signature: Signature, settings: Settings, own: OwnInputs | None) -> None:
         self._signature, self._settings, self._own = signature, settings, own if own and own.can_vary else None
-        self.is_large = sum(weight.numel() for weight in signature.model.parameters()) > _LARGE_MODEL
+        self.is_large = sum(weight.numel() for weight in signature.model.parameters()) > LARGE_MODEL
         """Real weights cost a thousand times more a token than tiny ones."""
         has_a_bias = any("relative_attention_bias" in name for name, _ in signature.model.named_parameters())
         self._is_fused = compat.attention_implementation(signature.model) == "sdpa" and not has_a_bias
@@ -47,7 +48,9 @@ class Sizes:
         floats = sum(each.numel() for each in usual.inputs.values() if is_float(each)) // max(1, usual.rows)
         self._has_dear_rows = self.is_large and floats > _DEAR_ROW
         if self.is_large:
-            self._limits = _Limits(rows=2 if floats else MANY_ROWS, tokens=64, scale=0.3)
+            # A batch norm over two values gives 1 and -1 whatever they are, so the gradient through it is all noise.
+            few = 4 if batch_norms(signature.model) and not self._has_dear_rows else 2
+            self._limits = _Limits(rows=few if floats else MANY_ROWS, tokens=LARGE_MODELS_TOKENS, scale=0.3)
         else:
             rows = max(2, min(64, 2**18 // max(1, floats)))
             self._limits = _Limits(rows, tokens=VERY_LONG, scale=math.inf if floats < 2**15 else 1.5)

@@ -15,7 +15,7 @@ from shardparity.cases.case import Case
 from shardparity.cases.progress import Passes
 from shardparity.reporting import text, unreached
 from shardparity.reporting.text import escape_terminal, explanation, headline, model_label, outcome_label, say
-from shardparity.results.expectations import Expectations
+from shardparity.results.expectations import Expectations, is_shipped
 from shardparity.results.result import Outcome, Result
 from shardparity.results.run_file import Run
 from shardparity.system.errors import some_of
@@ -36,6 +36,8 @@ def print_summary(console: Console, run: Run, expectations: Expectations, explai
     console.print(_table(results))
     if any(result.ratio is not None for result in results):
         console.print("A figure is the worst ratio of error to noise (or to the allclose tolerance).", style="dim")
+    if any(result.ratio and result.source in ("hub", "folder") and result.dtype == "float32" for result in results):
+        console.print("For real weights it is an upper bound, so any figure below 10 is a clear pass.", style="dim")
     _print_remarks(console, results)
     for line in unreached.describe(result.unreached for result in results):
         say(console, line)
@@ -147,7 +149,8 @@ class Progress:
 
 def _unmatched_warning(expectations: Expectations, run: Run) -> str | None:
     entries = expectations.unmatched(run.results, run.environment)
-    if not entries:
+    # Nobody runs all that a shipped file lists, and its users cannot edit it.
+    if not entries or is_shipped(expectations.name):
         return None
     count = "1 entry matches" if len(entries) == 1 else f"{len(entries)} entries match"
     return escape_terminal(

@@ -133,8 +133,9 @@ class Expectations:
         if result.outcome is Outcome.PASS:
             message = f"{self.name} expects {' or '.join(listed.outcome)} ({listed.reason}); remove the case from it"
             return result.model_copy(update={"expected": False, "expectation": listed.reason, "message": message})
-        why = f"does not list {new[0]} among its values" if met else "describes another failure"
-        return result.model_copy(update={"notes": [*result.notes, f"the entry in {self.name} {why}: {listed.reason}"]})
+        why = f"which does not cover '{new[0]}'" if met else "but this failure is another"
+        note = f"{self.name} has a known failure for this case ({listed.reason}), {why}"
+        return result.model_copy(update={"notes": [*result.notes, note]})
 
     def unmatched(self, results: Sequence[Result], environment: Environment) -> list[Expectation]:
         """Leaves out the entries that are for other hardware, or for other versions of a package that is installed."""

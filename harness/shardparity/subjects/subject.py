@@ -25,7 +25,6 @@ from shardparity.inputs.batch import Arguments, Batch
 from shardparity.inputs.calls import Call
 from shardparity.subjects.call_log import CallLog
 from shardparity.subjects.ranks import Ranks
-from shardparity.system.allocator import close_gaps
 from shardparity.system.seeds import derive_seed
 from shardparity.tensors.seeding import reseed
 from shardparity.tensors.weights import Place, Shard
@@ -139,8 +138,6 @@ class Subject(ABC):
         seed = derive_seed(self.settings.seed, f"call{self._pass}")
         reseed(seed + self.ranks.rank * seeded_apart, self.device)
         self.calls.hooks.before_running()
-        if training and not self.is_reference:
-            close_gaps()
         if self.case.weights_folder and not self.ranks.rank:
             count_a_pass(self.case.weights_folder, "the unsplit model" if self.is_reference else "the ranks")
         same_draws = comparable(self.dtype, lambda: setattr(self, "has_drawn", True), self.may_draw)

@@ -20,7 +20,7 @@ from shardparity.subjects.choices import Choice
 from shardparity.subjects.objective import loss_in, objective
 from shardparity.subjects.subject import Subject
 from shardparity.subjects.unrounded import unrounded_steps
-from shardparity.system.allocator import release_memory
+from shardparity.system.allocator import close_gaps, release_memory
 from shardparity.system.errors import MissingError, UsageError
 from shardparity.tensors.calling import call_with
 from shardparity.tensors.locating import Original
@@ -185,6 +185,7 @@ class TrainingRun:
 
     def updates(self) -> dict[str, torch.Tensor | str]:
         """How far each weight has moved. In the weight itself, that would be lost beside its size."""
+        close_gaps()
 
         def moved(name: str, value: torch.Tensor) -> torch.Tensor | str:
             before = self._original.weights.get(name)

@@ -101,7 +101,13 @@ class ReferenceWorker:
         reference = self._reference(case)
         runs, (evidence, lacking) = reference.runs(case), _evidence(reference, case, reports)
         verdict = _decide(reference, case, [report.observation for report in reports], lacking, None)
-        notes = [*reference.notes, *runs.notes, *(note for report in reports for note in report.notes), *verdict.notes]
+        notes = [
+            *reference.notes,
+            *runs.notes,
+            *runs.calls.notes,
+            *(note for report in reports for note in report.notes),
+            *verdict.notes,
+        ]
         if case.settings.skip_calls:
             notes.append(f"these kinds of call were skipped: {', '.join(case.settings.skip_calls)}")
         peaks = [report.cost.peak_bytes for report in reports if report.cost.peak_bytes is not None]

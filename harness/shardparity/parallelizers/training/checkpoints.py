@@ -110,7 +110,9 @@ class Checkpoints:
                 else:
                     tensors[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
         with self._reading(folder):
-            files.fill(tensors)
+            # One kind at a time, since all that is read stays mapped until the call ends.
+            for kind in {key.partition("/")[0] for key in tensors}:
+                files.fill({key: each for key, each in tensors.items() if key.startswith(f"{kind}/")})
         self._latest = folder.absolute()
 
         state: State = {}

@@ -72,7 +72,8 @@ def measure(location: str, flags: list[str], folder: str) -> None:
     began, peaks, run = time.monotonic(), [0], psutil.Popen(command, stdout=subprocess.PIPE, text=True)
     threading.Thread(target=follow, args=(run, peaks), daemon=True).start()
     while run.poll() is None:
-        peaks[-1] = max(peaks[-1], sum(map(share_of_memory, [run, *run.children(recursive=True)])))
+        held = sum(map(share_of_memory, [run, *run.children(recursive=True)]))
+        peaks[-1] = max(peaks[-1], held)
         time.sleep(0.5)
     seconds, peak = time.monotonic() - began, max(peaks)
     # Before and after, since the speed of a shared machine drifts.

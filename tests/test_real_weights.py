@@ -7,11 +7,15 @@ from torch import nn
 from shardparity.cases.progress import Passes, count_a_pass, expect_runs
 from shardparity.catalog.copying import copy_of
 from shardparity.compare.noise import nudge
+from shardparity.config.call_kinds import unkeyed
+from shardparity.config.settings import Settings
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.calls import Call
+from shardparity.run.session import Session
 from shardparity.tensors.mapping import free_copy, map_weights, own_weights
 from shardparity.tensors.messages import pickled
 from shardparity.workers.lasting_changes import LastingChanges
+from shardparity.workers.reference_runs import Reference
 
 
 @pytest.fixture
@@ -104,6 +108,20 @@ def test_a_further_run_keeps_the_calls_that_bear_on_those_in_doubt(wanted, needl
         norm.train(words == "trains")(torch.randn(4, 3))
         changes.before_call(None)
     assert changes.needless(wanted) == needless
+
+
+def test_further_runs_change_the_noise_of_the_calls_in_doubt_and_lose_no_value(save_tiny):
+    folder = save_tiny("GPT2LMHeadModel")
+    with Session(Settings(models=[str(folder)], checks=("generate",))) as session:
+        case = session.select().cases[0]
+    reference = Reference(case)
+    first = reference.runs(case).baselines[0]
+    doubtful, clear = [key for key in first.standards if first.observation.calls[unkeyed(key)[1]]][:2]
+    for runs in reference.more_runs(case, lambda _: {unkeyed(doubtful)[1]}):
+        later = runs.baselines[0]
+        assert list(later.observation.values) == list(first.observation.values)
+        assert later.standards[clear] is first.standards[clear]
+    assert later.standards[doubtful].noise > first.standards[doubtful].noise
 
 
 def test_a_message_travels_as_a_file_where_one_can_be_written(tmp_path):

@@ -111,6 +111,7 @@ class Runner:
 
     def _remove_weights(self) -> None:
         if self._weights_folder:
+            self._references.close()
             remove_folder(self._weights_folder)
         self._weights_of = self._weights_folder = None
 
@@ -124,7 +125,9 @@ class Runner:
             verdict = _failure(case, error).verdict()
         except PlanError as error:
             raise UsageError(f"{case.spec}: {error}") from None
-        self._references.close_if_grown()
+        # A checkpoint's later checks use the runs of its earlier ones, so its reference lasts until the next model.
+        if not case.spec.is_checkpoint:
+            self._references.close_if_grown()
         return Result.of(case, verdict, time.monotonic() - began)
 
     def _verdict(self, case: Case) -> Verdict:

@@ -150,9 +150,11 @@ class Reference:
         """For a case that began with the plain run alone. Each adds runs of the calls that are still in doubt."""
         first = latest = self.runs(case)
         exact = getattr(torch, case.exact)
+        # A check may go by whether these could be made.
+        usual = {words for words, kinds in first.baselines[0].observation.calls.items() if not kinds}
         last = NUDGED_RUNS if exact == torch.float64 else NUDGES_FOR_A_CLOSE_CALL
         for wide, nudges in ((first.exact, 1), (first.exact, NUDGED_RUNS), (exact, last)):
-            needless = frozenset(first.changes.needless(in_doubt(latest)) & first.optional)
+            needless = frozenset(first.changes.needless(in_doubt(latest) | usual) & first.optional)
             runs = replace(first, baselines=[], exact=wide, nudges=nudges, needless=needless)
             try:
                 self._take_baselines(case, runs, None)

@@ -51,6 +51,28 @@ def plain_step(location: str, is_timed: bool) -> None:
     print(json.dumps([model.num_parameters(), statistics.median(times[2:] or times)]))
 
 
+def estimates(location: str, run_file: str) -> None:
+    """Prints each result's estimate, without and with a float64 run."""
+    import torch
+
+    from shardparity.cases.case import Case
+    from shardparity.catalog.build import skeleton
+    from shardparity.catalog.resolve import resolve
+    from shardparity.config.plan import Plan
+    from shardparity.config.settings import Settings
+    from shardparity.workers.memory import Size, needed
+
+    spec = resolve(location).specs[0]
+    size, results = Size.of(skeleton(spec)), json.loads(Path(run_file).read_bytes())["results"]
+    cases = [
+        Case(spec, Plan(**each["plan"]), each["check"], {}, Settings(parallelizer=each["parallelizer"]))
+        for each in results
+    ]
+    for exact in (torch.float32, torch.float64):
+        needs = (needed(case, size, exact, case.plan.world_size) for case in cases)
+        print(f"estimated with {exact}:", *(f"{each / 2**30:.2f}" for each in needs))
+
+
 def share_of_memory(process: psutil.Process) -> int:
     with contextlib.suppress(psutil.Error):
         return process.memory_full_info().pss
@@ -81,11 +103,14 @@ def measure(location: str, flags: list[str], folder: str) -> None:
     steps = f", or {seconds / step:.0f} plain steps of {step:.2f} s" if step else ""
     print(f"{parameters:,} parameters: {seconds:.0f} s{steps}")
     print(f"at the peak {peak / 2**30:.2f} GiB, or {peak / parameters:.1f} bytes per parameter")
-    print("by check, in GiB:", *(f"{each / 2**30:.2f}" for each in peaks[:-1]))
+    print("by check, in GiB:", *(f"{each / 2**30:.2f}" for each in peaks[:-1]), flush=True)
+    subprocess.run([sys.executable, __file__, "estimates", location, f"{folder}/run.json"], check=True)
 
 
 if sys.argv[1:2] == ["plain"]:
     plain_step(sys.argv[2], bool(sys.argv[3:]))
+elif sys.argv[1:2] == ["estimates"]:
+    estimates(*sys.argv[2:])
 elif sys.argv[1:2] == ["save"]:
     save_llama(int(sys.argv[2]), sys.argv[3])
 else:

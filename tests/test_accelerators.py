@@ -108,6 +108,7 @@ def test_a_model_that_draws_or_autocasts_still_shows_a_bad_device(python, folder
     assert printed.count("differs from the CPU") == 3
 
 
+@pytest.mark.slow
 def test_a_device_is_not_blamed_for_its_own_autocast(results):
     words = ("--tp", 2, "--checks", "forward", "--dtype", "bfloat16", "--skip-calls", "long,eager")
     (result,) = results("check", "WhisperForConditionalGeneration", *words)
@@ -125,6 +126,7 @@ def test_doctor_splits_a_model_on_a_shared_device(python):
     assert all(f"{plan}, gradients: pass" in printed for plan in ("pp2", "tp2", "fsdp2")), printed
 
 
+@pytest.mark.slow
 def test_ranks_that_each_see_only_their_own_device_do_not_share_one(environment, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}

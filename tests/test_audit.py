@@ -40,7 +40,7 @@ def assert_fails(finished, stage, said):
     "words",
     [
         "fsdp dropout recompute inner-loss",
-        "tp dropout",
+        slow("tp dropout"),
         slow("ddp"),
         slow("ddp autocast dropout own-entropy"),
         slow("ddp scaler smoothing sgd"),

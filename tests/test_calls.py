@@ -97,10 +97,16 @@ def test_a_checkpoint_is_loaded_into_a_twin_that_has_run(verdict):
     ("model", "axis", "split", "check"),
     [
         pytest.param(LLAMA, "--fsdp", "recomputing", "gradients", marks=pytest.mark.slow),
-        (LLAMA, "--fsdp", "frequencies_rounded --dtype bfloat16 --option is_wrong=false", "forward"),
+        pytest.param(
+            LLAMA,
+            "--fsdp",
+            "frequencies_rounded --dtype bfloat16 --option is_wrong=false",
+            "forward",
+            marks=pytest.mark.slow,
+        ),
         ("Qwen3ForCausalLM", "--tp", "queries_cut_by_the_hidden_size --option is_wrong=false", "forward"),
         (LLAMA, "--tp", "right", "generate"),
-        (LLAVA, "--fsdp", "whole_model_sharded", "forward"),
+        pytest.param(LLAVA, "--fsdp", "whole_model_sharded", "forward", marks=pytest.mark.slow),
         ("ResNetModel", "--fsdp", "whole_model_sharded", "training"),
         ("sometimes_wrong:adapted", "--tp", "adapter_split", "gradients"),
     ],

@@ -64,7 +64,11 @@ def stop_while_hanging(main, stop, folder, temporary, monkeypatch):
     return out
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+@pytest.mark.parametrize(
+    "stop",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda stop: stop.name,
+)
 def test_a_stopped_run_leaves_its_results_and_nothing_else_and_is_resumed(
     start, shardparity, folder, monkeypatch, stop
 ):
@@ -146,6 +150,7 @@ def test_only_what_failed_is_run_again(shardparity, folder):
         assert words in shardparity(*call, *more).err
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_machine_and_a_folder(start, folder):
     runs = [start("shardparity", "check", "BertModel", "--checks", "forward", "--seed", seed) for seed in (1, 2)]
     assert [(run.communicate(timeout=300)[1], run.returncode) for run in runs] == [("", 0)] * 2

@@ -38,6 +38,7 @@ def test_every_dtype_gets_the_whole_quick_profile_and_every_fault_that_does_not_
     assert sorted(names) == sorted({*wanted, "checkpoint distilbert/distilgpt2"})
 
 
+@pytest.mark.slow
 def test_right_splits_and_faults_give_the_room_for_a_limit(folder, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(folder / "empty"))

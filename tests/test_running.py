@@ -81,6 +81,7 @@ def test_pytest_refuses_a_wrong_call_with_status_2(suites, more):
     assert "Traceback" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_class_registered_in_a_conftest_reaches_the_ranks(python, folder, project_root):
     (folder / "conftest.py").write_text((project_root / "tests" / "subjects" / "registering.py").read_text())
     (folder / "test_own.py").write_text((project_root / "suites" / "test_forward.py").read_text())

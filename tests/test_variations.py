@@ -120,7 +120,7 @@ def test_the_halves_of_a_call_have_all_its_variations_between_them():
 
 def test_a_large_model_gets_every_kind_in_small_calls(monkeypatch):
     spec, (model, batch, tiny) = find_class(LLAMA), made(LLAMA)
-    monkeypatch.setattr("shardparity.inputs.sizes._LARGE_MODEL", 0)
+    monkeypatch.setattr("shardparity.inputs.sizes.LARGE_MODEL", 0)
     calls = calls_of("forward", model, spec, batch, 1).made
     assert {kind for call in calls for kind in call.kinds} == {kind for call in tiny for kind in call.kinds}
     assert max(call.batch.inputs["input_ids"].numel() for call in calls if "input_ids" in call.batch.inputs) <= 64

@@ -3,11 +3,16 @@
 The plans are pp 2 and tp 2. Both sides make the usual calls alone, or all calls. EVERY takes one class in so many.
 """
 
+import contextlib
 import os
 import sys
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
+
+import torch
+from torch.multiprocessing import ProcessExitedException, spawn
 
 from shardparity.cases.case import Case
 from shardparity.config.plan import Plan
@@ -22,9 +27,6 @@ SAMPLED = 45
 def usual_test(rank: int, case: Case, folder: str) -> None:
     """Each rank makes the check's calls on the unsplit model and on the split one, and compares with `allclose`."""
     from dataclasses import replace
-    from pathlib import Path
-
-    import torch
 
     from shardparity import compat
     from shardparity.workers.rank import RankWorker
@@ -43,15 +45,18 @@ def usual_test(rank: int, case: Case, folder: str) -> None:
     torch.distributed.all_gather_object(reports, reports[0])
     if not rank:
         reference.verdict(case, reports)
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+    Path(folder, f"ended-{rank}").touch()
 
 
 def seconds_on_fresh_ranks(case: Case) -> float:
-    from torch.multiprocessing import spawn
-
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        spawn(usual_test, (case, folder), nprocs=2)
+        # gloo's threads sometimes abort a process as Python shuts down.
+        with contextlib.suppress(ProcessExitedException):
+            spawn(usual_test, (case, folder), nprocs=2)
+        assert len(list(Path(folder).glob("ended-*"))) == 2, case.id
     return time.monotonic() - began
 
 

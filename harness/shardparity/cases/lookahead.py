@@ -30,7 +30,7 @@ class Lookahead:
                 self._later_models[own[0].id] = [each[:DEPTH] for each in later if each[0].spec.is_tiny]
         for case, following in pairwise(cases):
             are_tiny = case.spec.is_tiny and following.spec.is_tiny
-            if are_tiny and case.spec != following.spec and case.plan.world_size == following.plan.world_size:
+            if are_tiny and case.plan.world_size == following.plan.world_size:
                 self._models[case.id] = following
 
     def turn_of(self, case: Case) -> int:

@@ -13,6 +13,7 @@ from shardparity.tensors.mapping import free_copy
 Model = TypeVar("Model", bound=nn.Module)
 _IMMUTABLE = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set, list}
+_HOOK_TABLES = {name for name in vars(nn.Module()) if "hooks" in name}
 _WAYS_TO_LEAVE_OUT = ("__deepcopy__", "__getstate__")
 _OTHER_WAYS = ("__reduce__", "__reduce_ex__", "__setstate__", "__slots__")
 
@@ -22,14 +23,22 @@ def copy_of(model: Model, instead: dict[int, Any] | None = None) -> Model:
     memo = dict(instead or {})
     for module in _plain_modules(model, memo):
         state = nn.Module.__getstate__(module)
-        changeable = {name: _copied(value, memo) for name, value in state.items() if type(value) not in _IMMUTABLE}
-        vars(memo[id(module)]).update(state | changeable)
+        for name, value in state.items():
+            if (kind := type(value)) in _CONTAINERS and not value:
+                state[name] = kind() if name in _HOOK_TABLES else memo.setdefault(id(value), kind())
+            elif kind not in _IMMUTABLE:
+                state[name] = _copied(value, memo)
+        vars(memo[id(module)]).update(state)
     return copy.deepcopy(model, memo)
 
 
 def move(model: Model, device: torch.device) -> Model:
     """`to`, which on a back end outside torch's tree would give each holder of a tied weight a copy of its own."""
-    weights = [(module, name, weight) for module in model.modules() for name, weight in module._parameters.items()]
+    modules = list(model.modules())
+    weights = [(module, name, weight) for module in modules for name, weight in module._parameters.items()]
+    tensors = [each for module in modules for each in (*module._parameters.values(), *module._buffers.values())]
+    if device.type == "cpu" and all(each is None or each.is_cpu for each in tensors):
+        return model
     model.to(device)
     moved: dict[int, nn.Parameter | None] = {}
     for module, name, weight in weights:
@@ -57,8 +66,6 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
-    if kind in _CONTAINERS and not value:
-        return memo.setdefault(id(value), kind())
     if id(value) in memo:
         return memo[id(value)]
     if kind is nn.Parameter:

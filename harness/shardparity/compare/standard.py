@@ -1,18 +1,18 @@
 """What one float value must be, and how near: by calibrated noise, or by classic allclose."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardparity.compare.noise import Distance, is_finite, noise_of
 from shardparity.compare.observation import Measured
 from shardparity.config.call_kinds import unkeyed
 from shardparity.system.errors import UnjudgeableError
-from shardparity.tensors.contents import CACHED_ELEMENTS, MASK_MAGNITUDE
+from shardparity.tensors.contents import MASK_MAGNITUDE
 
 LIMITS = {torch.float32: 10.0, torch.bfloat16: 3.0, torch.float16: 3.0}
 
@@ -109,6 +109,7 @@ class Calibrated(Standard):
     ) -> None:
         super().__init__(name, plain, exact)
         self.limit = LIMITS[dtype]
+        self._judged: list[tuple[weakref.ref[torch.Tensor], dict[Region, Distance]]] = []
         if not all(is_finite(run) or (run.isfinite() | self.plain.isinf()).all() for run in (self._target, *nudged)):
             reason = f"the unsplit model's {unkeyed(name)[0]} is not finite in float64 or with nudged weights"
             raise UnjudgeableError(reason, name)
@@ -119,10 +120,14 @@ class Calibrated(Standard):
             if region
         }
 
-    @cached_property
-    def _errors(self) -> WeakIdKeyDictionary:
-        """Of large values, which are judged again whenever runs are added."""
-        return WeakIdKeyDictionary()
+    def _errors_of(self, tensor: torch.Tensor) -> dict[Region, Distance]:
+        """Those found so far. Ranks mostly have equal values, and each is judged again whenever runs are added."""
+        for judged, errors in self._judged:
+            other = judged()
+            if other is tensor or (other is not None and torch.equal(other, tensor)):
+                return errors
+        self._judged = [*(each for each in self._judged if each[0]() is not None), (weakref.ref(tensor), {})]
+        return self._judged[-1][1]
 
     @cached_property
     def size(self) -> float:
@@ -147,7 +152,7 @@ class Calibrated(Standard):
         def position() -> int:
             return region.position(difference().abs().argmax())
 
-        known = self._errors.setdefault(tensor, {}) if tensor.numel() > CACHED_ELEMENTS else {}
+        known = self._errors_of(tensor)
         if region not in known:
             known[region] = Distance.of(difference())
         error, noise = known[region], self._noise[region]

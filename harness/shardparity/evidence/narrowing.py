@@ -10,7 +10,7 @@ def why_rounded(twin: nn.Module, tested: torch.dtype) -> str | None:
     policies: list[object] = [
         each._get_fsdp_state()._mp_policy for each in twin.modules() if isinstance(each, FSDPModule)
     ]
-    policies += [each.mixed_precision for each in twin.modules() if hasattr(each, "mixed_precision")]
+    policies += [each.mixed_precision for each in twin.modules() if "mixed_precision" in vars(each)]
     for field in ("param_dtype", "reduce_dtype", "output_dtype"):
         for policy in policies:
             if (dtype := getattr(policy, field, None)) and dtype != tested and dtype.itemsize < 4:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardparity.cases.case import Case
 from shardparity.catalog import hub_kernels
+from shardparity.catalog.build import Built
 from shardparity.catalog.copying import copy_of, move
 from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.diagnosis.conclusion import Record
@@ -43,6 +44,7 @@ class RankWorker(ParallelizerWorker):
         super().__init__()
         self._scratch, self._shares_a_folder = Path(), True
         self._twin: Twin | None = None
+        self._ahead: dict[str, Built] = {}
 
     def connect(self, folder: Path, size: int, device: str, is_launched: bool = False) -> None:
         joining.join(
@@ -56,7 +58,7 @@ class RankWorker(ParallelizerWorker):
     def build_ahead(self, case: Case) -> None:
         """While it would be idle. Whatever fails is left to that case to find."""
         with contextlib.suppress(Exception):
-            build_for(case)
+            self._ahead = {case.id: build_for(case)}
 
     def prepare(self, case: Case, inputs: Pickled[RankInputs]) -> None:
         """Everything that comes before the parallelizer's own work, which alone runs against the case's timeout."""
@@ -76,7 +78,7 @@ class RankWorker(ParallelizerWorker):
             options=case.options,
             sums_gradients=bool(stated(self.parallelizer).get("sums_gradients")),
         )
-        built = build_for(case)
+        built = self._ahead.pop(case.id, None) or build_for(case)
         model = move(built.model, device)
         if given.loaded_weights:
             model.load_state_dict(given.loaded_weights, strict=False)

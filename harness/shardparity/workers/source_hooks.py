@@ -43,7 +43,8 @@ def loaded_before() -> dict[str, str | None]:
 
 def start(path: Path) -> "Watcher":
     log, environment = Watcher(path), type(os.environ)
-    sys.addaudithook(log.watch)
+    # It runs for each `id()` too, and Python calls a function three times as quickly as a bound method.
+    sys.addaudithook(lambda event, arguments: log.watch(event, arguments) if event in _EVENTS else None)
     sys.meta_path.append(log)
     # Python has no audit event for the rest.
     reads = {
@@ -103,8 +104,6 @@ class Watcher:
         source_log.append(self._log, loaded_before())
 
     def watch(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS:
-            return
         # An error here would be raised in the code under test.
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
             if event == "exec":

@@ -14,13 +14,14 @@ from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.wrapping import Forward, around, wrap_method
 from shardparity.system.errors import UsageError
 from shardparity.tensors.contents import digest, fingerprint
+from shardparity.tensors.gathering import from_every_rank
 from shardparity.tensors.seeding import reseed
 
 
 def adopt_first_weights(model: nn.Module, wire: Wire) -> None:
     """Ranks draw a new head, or a new token's row, differently. As in DDP, the first rank's tensors win."""
     weights = dict(model.named_parameters()) | dict(model.named_buffers())
-    reports = wire.exchange({name: digest(weight.cpu()) for name, weight in weights.items()})
+    reports = from_every_rank({name: digest(weight.cpu()) for name, weight in weights.items()}, wire.group)
     if any(report.keys() != weights.keys() for report in reports):
         raise UsageError("the ranks hold different models; build the same one on every rank")
     differing = {name: weight for name, weight in weights.items() if len({report[name] for report in reports}) > 1}
@@ -38,7 +39,7 @@ def require_same_call(named: Iterable[tuple[str, Any]], wire: Wire) -> None:
         return fingerprint(value) if value.is_floating_point() else digest(value.cpu())
 
     own = sorted((name, describe(value)) for name, value in named)
-    if any(other != own for other in wire.exchange(own)):
+    if any(other != own for other in from_every_rank(own, wire.group)):
         raise UsageError("the ranks passed different arguments; give one batch to all the pp and tp ranks of a replica")
 
 

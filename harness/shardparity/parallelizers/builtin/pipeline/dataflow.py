@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 
 class AbsentValueError(RuntimeError):
@@ -72,9 +71,9 @@ class Dataflow(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         reads_shape_only = name.endswith("_like") or name.startswith("new_")
-        sources = frozenset() if reads_shape_only else self._sources_of(tree_leaves((args, kwargs)))
+        sources = frozenset() if reads_shape_only else self._sources_of(_leaves([*args, *(kwargs or {}).values()]))
         result = func(*args, **(kwargs or {}))
-        for leaf in tree_leaves(result) if sources else ():
+        for leaf in _leaves([result]) if sources else ():
             if isinstance(leaf, torch.Tensor):
                 self._add(leaf, sources)
             # What becomes an integer or a Python value may decide a branch or a shape, on every later stage too.
@@ -93,6 +92,11 @@ class Dataflow(TorchDispatchMode):
             return
         storage = tensor.untyped_storage()
         self._sources[storage] = self._sources.get(storage, frozenset()) | sources
+
+
+def _leaves(values: Iterable[Any]) -> list[Any]:
+    """An operator's arguments and results nest in lists and tuples alone, so pytree's slower walk is not needed."""
+    return [leaf for each in values for leaf in (_leaves(each) if isinstance(each, list | tuple) else (each,))]
 
 
 def _has_storage(leaf: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import inspect
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -44,7 +44,7 @@ def intercepting(units: Units, handler: Handler) -> Iterator[None]:
 
 def enclosing_functions() -> set[Function]:
     """The autograd functions whose `forward` is running, as that of a reversible stack is while it calls its layers."""
-    frames = (info.frame for info in inspect.stack(0))
+    frames = (frame for frame, _ in traceback.walk_stack(None))
     return {frame.f_locals["cls"] for frame in frames if frame.f_code is torch.autograd.Function.apply.__code__}
 
 

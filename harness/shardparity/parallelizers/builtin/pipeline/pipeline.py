@@ -27,7 +27,7 @@ from shardparity.parallelizers.builtin.pipeline.relay import Relay
 from shardparity.parallelizers.builtin.pipeline.replay import Site
 from shardparity.parallelizers.builtin.pipeline.scheduled import Objective, ScheduledPass
 from shardparity.parallelizers.builtin.pipeline.spread import MissingRowsError, Spread
-from shardparity.parallelizers.builtin.pipeline.survey import take_survey
+from shardparity.parallelizers.builtin.pipeline.survey import shared_survey, take_survey
 from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.wrapping import Forward, around
 from shardparity.system.errors import ParityWarning, PlanError
@@ -62,7 +62,7 @@ class Pipeline:
         # Only transformers promises that rows come first. torch's own layers may put the sequence there.
         self._microbatches = plan.microbatches or (plan.pp if isinstance(model, PreTrainedModel) else 1)
         self._units = find_units(model)
-        survey = take_survey(model, example_inputs)
+        survey = shared_survey(model, example_inputs, wire)
         if survey.draws and self._microbatches > 1:
             self._microbatches = 1
             warnings.warn(

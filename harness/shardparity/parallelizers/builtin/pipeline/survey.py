@@ -21,6 +21,7 @@ from shardparity.catalog.determinism import for_training
 from shardparity.catalog.units import find_units
 from shardparity.inputs.make import example_inputs
 from shardparity.parallelizers.builtin.pipeline.intercepting import Function, enclosing_functions, intercepting
+from shardparity.parallelizers.builtin.wire import Wire
 from shardparity.parallelizers.wrapping import Forward
 from shardparity.system.errors import PlanError, one_line
 
@@ -55,6 +56,16 @@ class Survey:
     @property
     def layer_count(self) -> int:
         return sum(call.is_layer for call in self.calls)
+
+
+def shared_survey(model: nn.Module, inputs: Mapping[str, Any] | None, wire: Wire) -> Survey:
+    """Collective. The first stage takes it for all, but an error or an autograd function each must find for itself."""
+    own, names = None, " ".join(name for name, _ in model.named_parameters())
+    with contextlib.suppress(Exception):
+        own = None if wire.stage else take_survey(model, inputs)
+    # Ranks that hold different models are told so later.
+    shared: dict[str, Survey] = wire.broadcast({names: own} if own and not own.functions else {}, 0)
+    return shared.get(names) or own or take_survey(model, inputs)
 
 
 def take_survey(model: nn.Module, inputs: Mapping[str, Any] | None) -> Survey:

@@ -18,9 +18,11 @@ CHECKS = ("forward", "roundtrip", "gradients")
 TEXT = """# Coverage
 
 `python benchmarks/coverage_table.py RUN...` writes this page from run files. It has the first class of each model type,
-tiny, under the built-in parallelizer, with transformers {transformers} and torch {torch} on {device}.
+tiny, under the built-in parallelizer, with transformers {transformers} and torch {torch} on {device}{calls}.
 
-Of {types} types, {covered} pass `forward` and `roundtrip` at `--pp 2`, and {derived} of those need no recipe.
+The {types} types have {classes} such classes, since some share one. Of those, {covered} pass `forward` and `roundtrip`
+at `--pp 2`, and {derived} of them need no recipe. A class runs once, with its own config. A run file puts it under one
+type, so counting that file's types gives a lower figure.
 
 {totals}
 
@@ -78,15 +80,25 @@ def totals(specs: list[ModelSpec], found: dict[str, Results]) -> list[str]:
 def main() -> None:
     compat.quieten()
     runs = [Run.read(Path(name)) for name in sys.argv[1:]]
-    found, specs, environment = read(runs), classes.leading_specs(), runs[-1].environment
+    found, environment, types = read(runs), runs[-1].environment, defaultdict(list)
+    for spec in classes.leading_specs():
+        types[spec.class_name].append(spec.model_type)
+    specs = [classes.specs_by_class()[name] for name in types]
+    skipped = ",".join(sorted({kind for run in runs for result in run.results for kind in result.skip_calls}))
     covered = [spec for spec in specs if cell(found[spec.class_name], "pp").startswith("FR")]
     with_recipe = {spec for spec in covered if uses_a_recipe(spec, classes.load_class(spec.class_name).config_class)}
     rows = (
-        [spec.model_type, *(cell(results, axis) for axis in AXES), "yes" * (spec in with_recipe), remarks(results)]
+        [names, *(cell(results, axis) for axis in AXES), "yes" * (spec in with_recipe), remarks(results)]
         for spec in specs
-        for results in [found[spec.class_name]]
+        for names, results in [(", ".join(types[spec.class_name]), found[spec.class_name])]
     )
-    figures = {"types": len(specs), "covered": len(covered), "derived": len(covered) - len(with_recipe)}
+    figures = {
+        "types": sum(map(len, types.values())),
+        "classes": len(specs),
+        "covered": len(covered),
+        "derived": len(covered) - len(with_recipe),
+        "calls": skipped and f", and with `--skip-calls {skipped}`",
+    }
     tables = {"totals": "\n".join(totals(specs, found)), "rows": "\n".join(f"| {' | '.join(row)} |" for row in rows)}
     PAGE.write_text(TEXT.format_map(environment | figures | tables), encoding="utf-8")
 

@@ -1,7 +1,8 @@
-"""What is installed runs the main job from an empty folder, with nothing of the checkout."""
+"""What is installed runs the main job and an audit from an empty folder, with nothing of the checkout."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -29,22 +30,30 @@ def test_check_without_a_model_runs_nothing(shardparity):
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_runs_outside_the_checkout(folder, project_root, way):
-    def python(*words, **options):
-        return subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True, text=True, **options)
+    (empty := folder / "empty").mkdir()
+    programs = folder / "venv" / "bin"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))}
+    environment |= {"PATH": f"{programs}{os.pathsep}{os.defpath}", "HF_HUB_OFFLINE": "1"}
 
+    def run(*words, status=0):
+        done = subprocess.run([*map(str, words)], cwd=empty, env=environment, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout
+
+    run(sys.executable, "-m", "venv", programs.parent)
     source = f"git+{project_root.as_uri()}"
     if way == "wheel":
-        python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", project_root)
+        run("pip", "wheel", "--no-deps", "--wheel-dir", folder / "dist", project_root)
         (source,) = (folder / "dist").iterdir()
-    python("-m", "pip", "install", "--no-deps", "--target", "site", source)
-    (empty := folder / "empty").mkdir()
-    there = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(folder / "site"), "HF_HUB_OFFLINE": "1"}}
+    run("pip", "install", "--no-compile", "--constraint", project_root / "constraints.txt", source)
 
     where = "from shardparity.system.files import fixture_path; print(fixture_path('shrink.toml'))"
-    assert python("-c", where, **there).stdout.startswith(str(folder / "site"))
-    python("-m", "shardparity", "run", "--shard", "1/10", "--strict", "--out", "run.json", **there)
+    assert run("python", "-c", where).startswith(str(programs.parent))
+    run("shardparity", "run", "--strict", "--out", "run.json")
     assert {result["outcome"] for result in json.loads((empty / "run.json").read_text())["results"]} == {"pass"}
-    # A report refuses a shard without the others.
-    python("-m", "shardparity", "check", "BertModel", "--checks", "forward", "--out", "whole.json", **there)
-    python("-m", "shardparity", "report", "whole.json", "--out", "report.html", **there)
+    run("shardparity", "report", "run.json", "--out", "report.html")
     assert "<script" in (empty / "report.html").read_text()
+
+    shutil.copy(project_root / "examples" / "tutorial" / "train.py", empty)
+    audited = run("shardparity", "audit", "--", "torchrun", "--standalone", "--nproc-per-node", 2, "train.py", status=1)
+    assert "mean of means" in " ".join(audited.split())

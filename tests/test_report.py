@@ -73,6 +73,15 @@ def test_three_nights_show_a_fault_as_new_and_then_as_fixed(shardparity, folder,
     assert not any("hf_not_for" in file.read_text() for file in stored)
 
 
+def test_the_latest_night_of_each_trend_is_within_its_card(opened, made_up_run):
+    browser = opened(*(made_up_run(day, {"Bert": {}}, hardware=rack) for day in (1, 2) for rack in "abc"))
+    cards = browser.find_elements("css selector", "#trends section")
+    assert len(cards) == 3
+    for card in cards:
+        chart = card.find_element("css selector", "svg").rect
+        assert chart["x"] + chart["width"] < card.rect["x"] + card.rect["width"]
+
+
 def test_names_and_messages_stay_text(opened, shardparity, folder, made_up_run):
     failure = {"outcome": "error", "message": HOSTILE, "command": HOSTILE, "by_layer": {HOSTILE: 50.0}}
     run = made_up_run(1, {HOSTILE: failure}, hardware=HOSTILE)

@@ -1,10 +1,12 @@
 """`shardparity diff`."""
 
+import json
 import random
 
 import pytest
 
 MISMATCH = {"outcome": "mismatch", "wrong": ["logits"]}
+IN_ONE_ROW = MISMATCH | {"findings": [{"value": "logits", "call": "one row", "rank": 0, "message": "differs"}]}
 SKIP = {"outcome": "unsupported", "message": "no policy"}
 
 
@@ -22,6 +24,9 @@ SKIP = {"outcome": "unsupported", "message": "no policy"}
         ({}, None, "vanished: M", 1),
         ({}, SKIP, "stopped running: M", 1),
         (MISMATCH, SKIP, "stopped running: M", 1),
+        (MISMATCH, {"skip_calls": ["cache"]}, "passes without the calls cache", 1),
+        (IN_ONE_ROW, {"skip_calls": ["cache"], "calls": ["one row"]}, "fixed: M", 0),
+        (MISMATCH, {"expected": False, "message": "remove the case"}, "was mismatch; remove the case", 0),
         (None, {}, "no regression: 1 added", 0),
         ({"ratio": 0.3}, {"ratio": 2.4}, "no regression", 0),
         ({}, {"ratio": 6.0}, "ratio 1 to 6", 1),
@@ -41,6 +46,57 @@ def test_each_kind_of_change(shardparity, made_up_run, old, new, line, status):
     finished = shardparity("diff", *files)
     assert line in finished.out
     assert finished.status == status
+
+
+@pytest.mark.parametrize("results", [{}, {"M": SKIP}])
+def test_a_run_with_no_verdict_is_no_good_news(shardparity, made_up_run, results):
+    finished = shardparity("diff", made_up_run(1, results), made_up_run(2, results))
+    assert (finished.status, finished.out.splitlines()[-1]) == (1, "regression: 1 run with no verdict")
+
+
+def test_a_failure_that_the_earlier_run_did_not_reach_is_not_called_new(shardparity, made_up_run):
+    cut = made_up_run(1, {"Other": {}})
+    cut.write_text(json.dumps(json.loads(cut.read_text()) | {"complete": False}))
+    finished = shardparity("diff", cut, made_up_run(2, {"Other": {}, "M": MISMATCH}))
+    assert (finished.status, finished.out.splitlines()[-1]) == (1, "regression: 1 failing, with no earlier result")
+
+
+def nightly_verdicts(shardparity, runs):
+    outputs = (shardparity("nightly", "--history", "runs", "--from", run).out for run in runs)
+    return [each.splitlines()[-2].removeprefix("the first run on cpu; ") for each in outputs]
+
+
+@pytest.mark.parametrize("gap", [{}, {"M": SKIP}], ids=["absent", "skipped"])
+@pytest.mark.parametrize(("end", "verdict"), [(MISMATCH, "still failing"), ({}, "fixed")])
+def test_a_failure_is_remembered_until_it_passes(shardparity, made_up_run, gap, end, verdict):
+    nights = [{"M": MISMATCH}, gap, gap, {"M": end}]
+    verdicts = nightly_verdicts(shardparity, (made_up_run(day, {"A": {}} | n) for day, n in enumerate(nights, 1)))
+    assert verdicts[1].startswith("regression")
+    assert verdicts[2:] == ["no regression: 1 last seen failing", f"no regression: 1 {verdict}"]
+
+
+def test_slow_creep_is_announced_once_whatever_the_environment(shardparity, made_up_run):
+    runs = (made_up_run(day, {"M": {"ratio": 0.9 * day}}, transformers=f"5.{day}") for day in range(1, 7))
+    verdicts = nightly_verdicts(shardparity, runs)
+    assert verdicts == ["no regression"] * 3 + ["regression: 1 creeping up"] + ["no regression: 1 still high"] * 2
+
+
+def test_an_audit_does_not_displace_the_suite(shardparity, folder, made_up_run):
+    audit = {"audit:train.py/data": {"source": "audit", "location": "train.py"}}
+    runs = [made_up_run(1, {"M": {}}), made_up_run(2, audit), made_up_run(3, {"M": {}}), made_up_run(4, audit)]
+    assert [shardparity("nightly", "--history", "runs", "--from", run).status for run in runs] == [0] * 4
+    shardparity("report", *runs, "--out", "page.md")
+    assert (folder / "page.md").read_text().count("UTC, no regression.") == 2
+
+
+def test_a_run_from_the_future_does_not_hide_tonights(shardparity, folder, made_up_run):
+    late = made_up_run(1, {"M": {}})
+    late.write_text(json.dumps(json.loads(late.read_text()) | {"started": "2999-01-01T00:00:00+00:00"}))
+    for run in (late, tonight := made_up_run(2, {"M": MISMATCH})):
+        finished = shardparity("nightly", "--history", "runs", "--from", run, "--report", "page.md")
+    assert ("dated in the future" in finished.out, "1 new failure" in (folder / "page.md").read_text()) == (True, True)
+    shardparity("report", late, tonight, "--out", "page.md")
+    assert "in the future" in (folder / "page.md").read_text()
 
 
 def costs(seed, spread, factors=None, memory=None):

@@ -175,9 +175,29 @@ def test_missing_results_are_no_good_news(opened, made_up_run):
         "✗ the last run was cut short; regression: 1 vanished",
     ]
     assert "? 1" in texts(browser, "#grid td")
+    assert texts(browser, "#grid thead .fail") == ["no run for 26 days", "the last run was cut short"]
     browser = opened(*nights, days_ago(made_up_run(3, both, hardware="b"), 0))
     assert texts(browser, "#changes h3 + p") == ["no regression: 1 still failing"]
     assert "cut short 0 1 0 1" in texts(browser, "#trends tbody tr")[1]
+
+
+def test_a_failure_that_has_vanished_stays_in_the_grid_and_the_trend(opened, made_up_run):
+    browser = opened(*(made_up_run(day, {"Fine": {}} | ({"Broken": FAILURE} if day == 1 else {})) for day in (1, 2, 3)))
+    assert (rows(browser), texts(browser, "#grid td")) == (["Broken", "Fine"], ["? 1", "✓ 1"])
+    assert texts(browser, "#trends tbody td:nth-child(3)") == ["1", "1", "0"]
+    click(browser, "#grid button")
+    assert "last seen failing: mismatch on 2026-03-01" in texts(browser, "#results")[0]
+
+
+def test_a_label_finds_what_has_it_and_the_page_fits_the_screen(opened, made_up_run):
+    results = {"New": FAILURE | {"notes": ["a call was skipped"]}, "Skip": {"outcome": "unsupported"}}
+    browser = opened(made_up_run(1, results, hardware="rack-a"), made_up_run(1, {"Far": {}}, hardware="rack-ab" * 9))
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    search = browser.find_element("id", "search")
+    for words, found in {"new failure": ["New"], "skipped": ["Skip"], "rack-a": ["New", "Skip"]}.items():
+        search.send_keys(Keys.CONTROL, "a")
+        search.send_keys(words)
+        assert rows(browser) == found, words
 
 
 def test_search_finds_whatever_the_page_shows(opened, made_up_run):

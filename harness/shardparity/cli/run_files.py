@@ -11,10 +11,10 @@ from shardparity.cli.check import execute
 from shardparity.config.flags import COMMON_FLAGS, SELECTION_FLAGS, Flag
 from shardparity.config.loading import load_settings
 from shardparity.reporting.changes import changes_between
-from shardparity.reporting.comparison import latest_changes, terminal_text, verdict_line
+from shardparity.reporting.comparison import terminal_text, verdict_line
 from shardparity.reporting.history import History, HistoryError, Stored
-from shardparity.reporting.page import MOST_NIGHTS
 from shardparity.reporting.report import require_a_place, require_whole, write_report
+from shardparity.reporting.series import MOST_NIGHTS, is_misdated, latest_changes
 from shardparity.reporting.text import escape_terminal, tally
 from shardparity.results.merging import merge
 from shardparity.results.run_file import Run
@@ -76,6 +76,9 @@ def diff(
     creeping up, is slower or takes more memory. A pass that became a known failure counts as a new failure. Cases that
     are still failing, fixed or added are listed too, as are changes in the environment.
 
+    Missing results count as a regression too: a run with no verdict, a failure that passes only because its call is now
+    skipped, and a failure that has no earlier result because that run was cut short.
+
     A pass is creeping up if its main output's error or noise has tripled. So it is if a ratio above 1 has tripled, or
     has risen 1.7 times under a limit of 3.
 
@@ -99,6 +102,10 @@ def report(runs: Runs, out: Annotated[Path, typer.Option("--out", metavar="FILE.
     Beyond what diff finds, it looks for creep since the oldest of the last seven runs with the same environment. After
     a run that was cut short, the next one is compared with each case's last known result. A machine is marked when it
     has not run for twice its usual interval, and for two days at least.
+
+    Over those 30 runs, a ratio is also held against the case's first pass, and after its rise it is "still high". A
+    failure that has vanished or is skipped stays as "last seen failing". Neither counts as a regression again. The
+    audits of each script are compared among themselves.
     """
     write_report([Run.read(each) for each in runs], out)
     print(escape_terminal(f"report: {out}"))
@@ -144,13 +151,14 @@ def nightly(
     run = _finished_run(done, flags) if done else execute(flags)
     stored, failures = Stored(), []
     try:
-        stored = history.latest(MOST_NIGHTS, run.hardware)
+        stored = history.latest(MOST_NIGHTS, run.series)
         print(escape_terminal(f"stored: {history.add(run)}"))
         if keep and (pruned := history.prune(run, keep)):
             print(f"pruned: {pruned} older")
     except HistoryError as error:
         failures.append(f"{error}; the run is in {run.path}, so try again with --from")
-    others = [each for each in stored.runs if not each.is_same(run)]
+    others = [each for each in stored.runs if not (each.is_same(run) or is_misdated(each))]
+    stored.complaints += [f"{each.path} is dated in the future" for each in stored.runs if is_misdated(each)]
     has_regressed = _compare(others, run)
     print(*(escape_terminal(f"passed over: {each}\n") for each in stored.complaints), sep="", end="")
     failures += [
@@ -180,8 +188,8 @@ def _finished_run(path: Path, flags: dict[str, Any]) -> Run:
 
 
 def _compare(others: list[Run], run: Run) -> bool:
-    earlier = [each for each in others if each.hardware == run.hardware and each.started <= run.started]
+    earlier = [each for each in others if each.series == run.series and each.started <= run.started]
     changes = latest_changes([*earlier, run])
-    first = escape_terminal(f"the first run on {run.hardware}; {verdict_line(changes)}")
+    first = escape_terminal(f"the first run on {run.series}; {verdict_line(changes)}")
     print(terminal_text(earlier[-1], run, changes) if earlier else first)
     return any(change.kind.is_regression for change in changes)

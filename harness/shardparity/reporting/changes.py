@@ -19,18 +19,22 @@ _MAD_TO_DEVIATION = 1.4826
 
 class Kind(StrEnum):
     NEW_FAILURE = "new failure"
+    UNCOMPARED = "failing, with no earlier result"
+    NO_VERDICT = "run with no verdict"
     VANISHED = "vanished"
     STOPPED = "stopped running"
     CREEPING = "creeping up"
     SLOWER = "slower"
     MORE_MEMORY = "more memory"
     STILL_FAILING = "still failing"
+    LAST_SEEN_FAILING = "last seen failing"
+    STILL_HIGH = "still high"
     FIXED = "fixed"
     ADDED = "added"
 
     @property
     def is_regression(self) -> bool:
-        return self not in (Kind.STILL_FAILING, Kind.FIXED, Kind.ADDED)
+        return self not in (Kind.STILL_FAILING, Kind.LAST_SEEN_FAILING, Kind.STILL_HIGH, Kind.FIXED, Kind.ADDED)
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,19 @@ def changes_between(old: Run, new: Run) -> list[Change]:
     changes = [
         Change(Kind.VANISHED, result, f"was {result.outcome}") for name, result in before.items() if name not in after
     ]
-    changes += filter(None, (_of_outcome(before.get(name), result) for name, result in after.items()))
+    changes += filter(None, (_of_outcome(before.get(name), result, old.complete) for name, result in after.items()))
+    if all(result.outcome.is_skip for result in new.results):
+        changes.append(Change(Kind.NO_VERDICT, None, "every case was skipped" if after else "it has no results"))
     pairs = [(before[name], result) for name, result in after.items() if name in before]
     passing = [pair for pair in pairs if pair[0].outcome is pair[1].outcome is Outcome.PASS]
-    changes += filter(None, (_creep(*pair) for pair in passing))
+    changes += filter(None, (creep(*pair) for pair in passing))
     # Time and memory mean nothing from one kind of hardware to another.
     for measure in _MEASURES if old.hardware == new.hardware else ():
         changes += _costlier(measure, passing)
+    return in_order(changes)
+
+
+def in_order(changes: list[Change]) -> list[Change]:
     return sorted(changes, key=lambda change: list(Kind).index(change.kind))
 
 
@@ -83,13 +93,15 @@ def environment_changes(old: Run, new: Run) -> list[str]:
     return [f"{key}: {old.environment[key]} to {value}" for key, value in changed.items()]
 
 
-def _of_outcome(old: Result | None, new: Result) -> Change | None:
+def _of_outcome(old: Result | None, new: Result, old_is_whole: bool) -> Change | None:
     detail = f"{new.outcome}: {new.message}" if new.message else str(new.outcome)
     had_failed = old is not None and not (old.outcome is Outcome.PASS or old.outcome.is_skip)
     if old and new.outcome.is_skip and not old.outcome.is_skip:
         return Change(Kind.STOPPED, new, detail)
     if had_failed and old and new.outcome is Outcome.PASS:
-        return Change(Kind.FIXED, new, f"was {old.outcome}")
+        return _of_a_pass_after(old, new)
+    if not (new.expected or old or old_is_whole):
+        return Change(Kind.UNCOMPARED, new, detail)
     if not new.expected:
         is_same = old and not old.expected and old.outcome is new.outcome and set(new.wrong) <= set(old.wrong)
         return Change(Kind.STILL_FAILING if is_same else Kind.NEW_FAILURE, new, detail)
@@ -99,12 +111,21 @@ def _of_outcome(old: Result | None, new: Result) -> Change | None:
     return Change(Kind.ADDED, new, detail) if is_added else None
 
 
-def _creep(old: Result, new: Result) -> Change | None:
+def _of_a_pass_after(failure: Result, new: Result) -> Change:
+    """It is no fix if the call that failed has only been left out."""
+    skipped = sorted(set(new.skip_calls) - set(failure.skip_calls))
+    is_made = failure.findings and all(not each.call or each.call in new.calls for each in failure.findings)
+    if skipped and not is_made:
+        return Change(Kind.STOPPED, new, f"was {failure.outcome}, and passes without the calls {', '.join(skipped)}")
+    return Change(Kind.FIXED, new, f"was {failure.outcome}" + ("" if new.expected else f"; {new.message}"))
+
+
+def creep(old: Result, new: Result, ratios_only: bool = False) -> Change | None:
     """Error and noise are the main output's, since the worst value is not the same one every time."""
     figures = {name: (getattr(old, name), getattr(new, name)) for name in ("ratio", "device_ratio")}
     # A ratio under 1 is within the noise, and no level to rise from.
     floors = dict.fromkeys(figures, 1.0)
-    if old.main_noise and new.main_noise:
+    if old.main_noise and new.main_noise and not ratios_only:
         figures |= {"noise": (old.main_noise, new.main_noise), "error": (old.main_error, new.main_error)}
         floors |= {"noise": 0.0, "error": old.main_noise}
     rises = [

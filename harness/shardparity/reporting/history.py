@@ -47,7 +47,7 @@ class History:
                 self._without_secrets(f"cannot open the history {url}: {one_line(error, 160)}; correct it")
             ) from None
 
-    def latest(self, count: int, hardware: str) -> Stored:
+    def latest(self, count: int, series: str) -> Stored:
         """The last runs of each kind of hardware."""
         stored = Stored()
         for folder in self._list(self._root):
@@ -57,7 +57,7 @@ class History:
                     stored.runs.append(Run.parse(self._read(path), Path(path)))
                 except UsageError as error:
                     stored.complaints.append(str(error))
-                    stored.lacks_the_last |= path == paths[-1] and folder == self._folder(hardware)
+                    stored.lacks_the_last |= path == paths[-1] and folder == self._folder(series)
         return stored
 
     def add(self, run: Run) -> str:
@@ -79,7 +79,7 @@ class History:
     def prune(self, added: Run, keep: int) -> int:
         """Of that run's hardware. It stays, and so does a file that someone has changed or put there."""
         own = self._path(added)
-        older = [path for path in self._own_files(self._folder(added.hardware))[:-keep] if path != own]
+        older = [path for path in self._own_files(self._folder(added.series))[:-keep] if path != own]
         ours = [path for path in older if path.endswith(f"-{_digest(self._read(path))}.json")]
         for path in ours:
             self._patiently("prune", partial(self._files.rm_file, path))
@@ -87,11 +87,11 @@ class History:
 
     def _path(self, run: Run) -> str:
         name = f"run-{run.started.astimezone(UTC):%Y%m%dT%H%M%SZ}-{_digest(run.as_bytes())}.json"
-        return f"{self._folder(run.hardware)}/{name}"
+        return f"{self._folder(run.series)}/{name}"
 
-    def _folder(self, hardware: str) -> str:
-        readable = re.sub("[^a-z0-9]+", "-", hardware.lower()).strip("-")[:60]
-        return f"{self._root}/{readable}-{_digest(hardware.encode())[:6]}"
+    def _folder(self, series: str) -> str:
+        readable = re.sub("[^a-z0-9]+", "-", series.lower()).strip("-")[:60]
+        return f"{self._root}/{readable}-{_digest(series.encode())[:6]}"
 
     def _own_files(self, folder: str) -> list[str]:
         return sorted(path for path in self._list(folder) if _OWN_NAME.fullmatch(path.rpartition("/")[2]))

@@ -5,24 +5,25 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from string import Template
 from typing import Any
 
 from shardparity.config.parallelizers import DEFAULT_PARALLELIZER
 from shardparity.reporting.changes import Change, Kind, environment_changes
-from shardparity.reporting.comparison import by_hardware, due, last_known, latest_changes, subject, verdict_line
+from shardparity.reporting.comparison import subject, verdict_line
+from shardparity.reporting.series import Known, by_series, due, is_misdated, latest_changes
 from shardparity.reporting.text import diagnosis_lines, explanation, model_label, outcome_label, plan_label, tally
 from shardparity.results.result import AUDIT, Outcome, Result
 from shardparity.results.run_file import Run
 from shardparity.system.files import fixture_path
 
-MOST_NIGHTS = 30
 _MOST_CHARACTERS, _MOST_OF_A_PAST_MESSAGE = 100_000, 600
 _SCRIPTS = ("elements", "data", "address", "charts", "details", "machines", "audits", "grid", "start")
 
 
 def page(runs: Sequence[Run]) -> str:
-    machines = [_machine(label, own[-MOST_NIGHTS:]) for label, own in by_hardware(runs).items()]
+    machines = [_machine(label, own) for label, own in by_series(runs).items()]
     # No `<` is left to end the script element with.
     data = json.dumps(machines, separators=(",", ":")).replace("<", "\\u003c")
     script = "".join(_part(f"{name}.js") for name in _SCRIPTS)
@@ -35,24 +36,26 @@ def _part(name: str) -> str:
 
 
 def _machine(label: str, runs: list[Run]) -> dict[str, Any]:
-    latest, changes = runs[-1], [change for change in latest_changes(runs) if change.kind is not Kind.ADDED]
+    latest, every = runs[-1], latest_changes(runs)
+    changes = [change for change in every if change.kind is not Kind.ADDED]
     nights = [{result.id: result for result in run.results} for run in runs]
-    shown = [*latest.results, *(each.result for each in changes if each.result and each.kind is Kind.VANISHED)]
+    shown = [*latest.results, *(each.result for each in changes if each.result and each.result.id not in nights[-1])]
     places = {result.id: index for index, result in enumerate(shown)}
     by_id = {change.result.id: change for change in reversed(changes) if change.result}
     return {
         "label": label,
         "tally": tally(latest.results),
-        "verdict": verdict_line(latest_changes(runs)),
+        "verdict": verdict_line(every),
         "regressed": any(change.kind.is_regression for change in changes),
         "against": _date(runs[-2]) if len(runs) > 1 else None,
         "due": due(runs).isoformat(),
+        "isMisdated": is_misdated(latest),
         "environment": {key: str(value) for key, value in latest.environment.items() if value is not None},
         "environmentChanges": environment_changes(runs[-2], latest) if len(runs) > 1 else [],
         "changes": [
             [each.kind, subject(each), each.detail, each.result and places[each.result.id]] for each in changes
         ],
-        "nights": [_night(runs[: count + 1]) for count in range(len(runs))],
+        "nights": list(map(_night, runs, accumulate(runs, Known.after, initial=Known()))),
         "results": [_result(each, [night.get(each.id) for night in nights], by_id.get(each.id)) for each in shown],
     }
 
@@ -67,23 +70,20 @@ def _date(run: Run) -> str:
     return f"{run.started:%Y-%m-%d %H:%M}"
 
 
-def _night(runs: list[Run]) -> dict[str, Any]:
-    """The last of these."""
-    run = runs[-1]
+def _night(run: Run, before: Known) -> dict[str, Any]:
     ratios = [result.ratio for result in run.results if result.outcome is Outcome.PASS and result.ratio is not None]
-    missing = 0 if run.complete else len(last_known(runs).results) - len(run.results)
     return {
         "started": _date(run),
         "time": run.started.isoformat(),
         "complete": run.complete,
-        "counts": Counter(map(_state, run.results)) + Counter(missing=missing),
+        "counts": Counter(map(_state, run.results)) + Counter(missing=len(before.missing_from(run))),
         "ratio": max(ratios, default=None),
         "seconds": round(sum(result.seconds for result in run.results)),
     }
 
 
 def _result(result: Result, nights: list[Result | None], change: Change | None) -> dict[str, Any]:
-    is_worse = change is not None and change.kind.is_regression and _state(result) == "pass"
+    is_worse = change is not None and change.kind is not Kind.FIXED and _state(result) == "pass"
     row: dict[str, Any] = {
         "id": result.id,
         "model": model_label(result),
@@ -95,14 +95,14 @@ def _result(result: Result, nights: list[Result | None], change: Change | None) 
         "outcome": outcome_label(result),
         "ratio": _rounded(result.ratio),
         "limit": result.limit,
+        "command": result.command,
+        "kind": change and change.kind,
         "history": [each and _in_brief(each) for each in nights],
     }
-    if change and change.kind not in (Kind.NEW_FAILURE, Kind.STILL_FAILING, Kind.STOPPED):
+    # For a failure or a skip, its own message says the same.
+    if change and not change.detail.startswith(f"{result.outcome}:"):
         row["change"] = f"{change.kind}: {change.detail}"
-    # A command for each of many thousand passes would be most of the file.
-    if change or any(each and _state(each) != "pass" for each in nights):
-        row["command"] = result.command
-    if nights[-1] is None:
+    if nights[-1] is None or (change and change.kind is Kind.LAST_SEEN_FAILING):
         return row | {"state": "missing", "outcome": "no result", "ratio": None}
     return (
         row

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel
 
 from shardparity.cases.sharding import Share
 from shardparity.results.qualification import Qualification
-from shardparity.results.result import Outcome, Result
+from shardparity.results.result import AUDIT, Outcome, Result
 from shardparity.system.errors import UsageError
 from shardparity.system.files import decode_text, read_bytes, require_shallow, too_deep, write_atomically, writing
 
@@ -101,10 +101,15 @@ class Run:
 
     @property
     def hardware(self) -> str:
-        """Runs are compared with those that have the same."""
         return str(
             self.environment.get("hardware") or ", ".join(map(str, self.environment.get("devices", ["unknown"])))
         )
+
+    @property
+    def series(self) -> str:
+        """Runs are compared with those that have the same. Each audited script is a series of its own."""
+        is_audit = self.results and all(result.source == AUDIT for result in self.results)
+        return f"{self.hardware}, audit of {self.results[0].location}" if is_audit else self.hardware
 
     @property
     def exit_status(self) -> int:

@@ -69,7 +69,10 @@ def main(every: int = 1) -> None:
             reference = Reference(own[0])
             for case in own:
                 before = cpu_seconds()
-                outcomes[str(session.run(case).outcome)] += 1
+                result = session.run(case)
+                outcomes[str(result.outcome)] += 1
+                if not result.expected:
+                    print(f"{case.id}: {result.message}")
                 spent = Counter(dict.fromkeys((case.check, str(plan), "all"), cpu_seconds() - before))
                 suite += spent
                 bare += Counter(dict.fromkeys(spent, alone(case, reference)))

@@ -74,3 +74,10 @@ def test_it_is_on_by_default_where_the_model_has_dropout():
 def test_asked_of_a_model_without_any_it_is_a_counted_skip(shardparity):
     finished = shardparity("check", "LlamaForCausalLM", "--checks", "roundtrip,dropout")
     assert (finished.outcomes, "1 skipped" in finished.out) == (["pass", "unavailable"], True)
+
+
+def test_masks_that_the_unsplit_model_repeats_are_not_blamed_on_the_split(shardparity):
+    """Reformer's hashing seeds the default generator in each call."""
+    result = shardparity("check", "ReformerForQuestionAnswering", "--pp", 2, "--checks", "dropout").result
+    assert result["outcome"] == "pass"
+    assert any("has it too" in note and "the pass before" in note for note in result["notes"])

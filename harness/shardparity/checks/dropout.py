@@ -97,8 +97,7 @@ def _draws_unseen(subject: Subject, run: TrainingRun, kept: Losses) -> bool:
 
 def _drawing(subject: Subject, run: TrainingRun, seen: Observation, call: Call) -> None:
     before, mode = Watching(), Watching()
-    if not subject.is_reference:
-        _pass(subject, run, before, seed=1)
+    _pass(subject, run, before, seed=1)
     losses = _pass(subject, run, mode, seed=2)
     own = mode.seen
     # The reference's pass has every replica's rows, one replica after another.

@@ -52,7 +52,7 @@ def test_a_history_is_read_and_its_report_replaced(shardparity, folder, made_up_
     tonight.save(complete=True)
     night = shardparity("nightly", "--from", tonight.path, "--history", "history", "--report", "report.md", "--keep", 1)
     assert ("pruned: 2 older" in night.out, night.err) == (True, "")
-    assert "2 vanished, 1 added" in (folder / "report.md").read_text()
+    assert "2 vanished, 2 last seen failing, 1 added" in (folder / "report.md").read_text()
 
 
 def test_expectations_still_name_their_failures():

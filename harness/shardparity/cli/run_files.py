@@ -157,8 +157,10 @@ def nightly(
             print(f"pruned: {pruned} older")
     except HistoryError as error:
         failures.append(f"{error}; the run is in {run.path}, so try again with --from")
-    others = [each for each in stored.runs if not (each.is_same(run) or is_misdated(each))]
-    stored.complaints += [f"{each.path} is dated in the future" for each in stored.runs if is_misdated(each)]
+    others = [each for each in stored.runs if not each.is_same(run)]
+    misdated = [each.path for each in others if is_misdated(each) and each.started > run.started]
+    others = [each for each in others if each.path not in misdated]
+    stored.complaints += [f"{path} is dated in the future" for path in misdated]
     has_regressed = _compare(others, run)
     print(*(escape_terminal(f"passed over: {each}\n") for each in stored.complaints), sep="", end="")
     failures += [

@@ -1,6 +1,7 @@
 """What a run shows on the terminal: a line for each result, and the table at its end."""
 
 import contextlib
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +44,9 @@ def print_summary(console: Console, run: Run, expectations: Expectations, explai
         say(console, line)
     shown: dict[str, Result] = {}
     for result in (result for result in results if explain_failures and not result.expected):
-        if (first := shown.setdefault(result.details, result)) is not result and result.details:
+        # Where several ranks raise, any of them may be the first.
+        traceback = re.sub(r"\brank \d+", "rank", result.details)
+        if (first := shown.setdefault(traceback, result)) is not result and traceback:
             result = result.model_copy(update={"details": f"the traceback is that of {headline(first)}"})
         say(console, f"\n{outcome_label(result)}: {headline(result)}", colour(result))
         say(console, "  " + explanation(result).replace("\n", "\n  "))

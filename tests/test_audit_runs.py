@@ -14,7 +14,8 @@ from audits import SCRIPTS, STAGES, first_fault, loop, not_passed, stack
 from shardparity import ParityWarning, assert_audit
 from shardparity.config.audit import Audit
 
-NO_REPLAY = dict.fromkeys(("forward", "gradients", "update"), "unsupported")
+# Each shard of the test's model is small enough to be kept whole, so `update` is still judged.
+NO_REPLAY = dict.fromkeys(("forward", "gradients"), "unsupported")
 
 
 @pytest.fixture

@@ -35,10 +35,10 @@ def copy_of(model: Model, instead: dict[int, Any] | None = None) -> Model:
 def move(model: Model, device: torch.device) -> Model:
     """`to`, which on a back end outside torch's tree would give each holder of a tied weight a copy of its own."""
     modules = list(model.modules())
-    weights = [(module, name, weight) for module in modules for name, weight in module._parameters.items()]
     tensors = [each for module in modules for each in (*module._parameters.values(), *module._buffers.values())]
     if device.type == "cpu" and all(each is None or each.is_cpu for each in tensors):
         return model
+    weights = [(module, name, weight) for module in modules for name, weight in module._parameters.items()]
     model.to(device)
     moved: dict[int, nn.Parameter | None] = {}
     for module, name, weight in weights:

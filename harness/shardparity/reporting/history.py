@@ -1,4 +1,4 @@
-"""Run files in a folder or at an fsspec URL, one subfolder for each kind of hardware."""
+"""Run files in a folder or at an fsspec URL, one subfolder for each series of runs."""
 
 import hashlib
 import re
@@ -48,7 +48,7 @@ class History:
             ) from None
 
     def latest(self, count: int, series: str) -> Stored:
-        """The last runs of each kind of hardware."""
+        """The last runs of each series."""
         stored = Stored()
         for folder in self._list(self._root):
             paths = self._own_files(folder)[-count:]
@@ -77,7 +77,7 @@ class History:
         return self.name.rstrip("/") + path.removeprefix(self._root)
 
     def prune(self, added: Run, keep: int) -> int:
-        """Of that run's hardware. It stays, and so does a file that someone has changed or put there."""
+        """Of that run's series. It stays, and so does a file that someone has changed or put there."""
         own = self._path(added)
         older = [path for path in self._own_files(self._folder(added.series))[:-keep] if path != own]
         ours = [path for path in older if path.endswith(f"-{_digest(self._read(path))}.json")]

@@ -225,7 +225,8 @@ RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)
 REPLICAS = 1 if STACK == "tp" else SIZE
 if SIZE > 1:
     if DEVICE != "cpu":
-        torch.accelerator.set_device_index(RANK)
-    dist.init_process_group("gloo" if DEVICE == "cpu" else None)
-    MESH = dist.init_device_mesh(DEVICE, (SIZE,))
+        torch.accelerator.set_device_index(RANK % torch.accelerator.device_count())
+    # NCCL refuses ranks that share a device.
+    dist.init_process_group("gloo" if DEVICE == "cpu" or torch.accelerator.device_count() < SIZE else None)
+    MESH = dist.DeviceMesh.from_group(dist.group.WORLD, DEVICE)
 train()

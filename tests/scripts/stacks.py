@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 STACK, *WORDS = (word for word in sys.argv[1:] if not word.startswith("--local_rank"))
 SEED = int(os.environ.get("SEED", 0))
+DEVICE = os.environ.get("DEVICE", "cpu")
 SIZES = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4}
 
@@ -40,10 +41,11 @@ def rows():
 def arguments(kind, **more):
     usual = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 if has("bert") else 2}
     usual |= {"max_steps": 20, "learning_rate": 1e-3, "seed": SEED, "bf16": has("autocast"), "report_to": "none"}
-    usual |= {"ddp_backend": "gloo"} if "RANK" in os.environ else {}
+    usual |= {"ddp_backend": "gloo"} if "RANK" in os.environ and DEVICE == "cpu" else {}
+    usual |= {"fp16": has("float16")}
     usual |= {"save_steps": 1} if has("save") else {}
     usual |= {"average_tokens_across_devices": False} if has("own-tokens") else {}
-    return kind("output", use_cpu=True, gradient_checkpointing=has("recompute"), **usual, **more)
+    return kind("output", use_cpu=DEVICE == "cpu", gradient_checkpointing=has("recompute"), **usual, **more)
 
 
 def trainer():
@@ -71,7 +73,7 @@ def accelerate():
     from accelerate import Accelerator
 
     precision = "bf16" if has("autocast") else "no"
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, mixed_precision=precision)
+    accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=2, mixed_precision=precision)
     model, data = build(), rows()
     own = DistributedSampler(data) if has("sharded-twice") else None
     optimizer, loader = torch.optim.AdamW(model.parameters(), 1e-3), DataLoader(data, 2, own is None, own)
@@ -106,8 +108,8 @@ def lightning():
             return torch.optim.AdamW(self.parameters(), 1e-3)
 
     lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
+        accelerator=DEVICE,
+        devices=2 if DEVICE == "cpu" else -1,
         strategy="ddp",
         precision="bf16-mixed" if has("autocast") else "32",
         accumulate_grad_batches=2,

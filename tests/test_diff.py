@@ -75,10 +75,20 @@ def test_a_failure_is_remembered_until_it_passes(shardparity, made_up_run, gap, 
     assert verdicts[2:] == ["no regression: 1 last seen failing", f"no regression: 1 {verdict}"]
 
 
-def test_slow_creep_is_announced_once_whatever_the_environment(shardparity, made_up_run):
-    runs = (made_up_run(day, {"M": {"ratio": 0.9 * day}}, transformers=f"5.{day}") for day in range(1, 7))
-    verdicts = nightly_verdicts(shardparity, runs)
-    assert verdicts == ["no regression"] * 3 + ["regression: 1 creeping up"] + ["no regression: 1 still high"] * 2
+@pytest.mark.parametrize(
+    ("figures", "is_upgraded", "creeps"),
+    [
+        (["ratio"], True, True),
+        (["ratio"], False, True),
+        (["main_error", "main_noise"], False, True),
+        (["main_error", "main_noise"], True, False),
+    ],
+)
+def test_slow_creep_is_announced_once(shardparity, made_up_run, figures, is_upgraded, creeps):
+    nights = {day: {"M": dict.fromkeys(figures, 0.9 * day + 0.1)} for day in range(1, 7)}
+    runs = (made_up_run(day, night, transformers=f"5.{day * is_upgraded}") for day, night in nights.items())
+    later = ["regression: 1 creeping up", *["no regression: 1 still high"] * 2] if creeps else ["no regression"] * 3
+    assert nightly_verdicts(shardparity, runs) == ["no regression"] * 3 + later
 
 
 def test_an_audit_does_not_displace_the_suite(shardparity, folder, made_up_run):

@@ -99,13 +99,12 @@ def report(runs: Runs, out: Annotated[Path, typer.Option("--out", metavar="FILE.
 
     The HTML is one file that opens offline, with the trend of the last 30 runs. Markdown has the changes alone.
 
-    Beyond what diff finds, it looks for creep since the oldest of the last seven runs with the same environment. After
-    a run that was cut short, the next one is compared with each case's last known result. A machine is marked when it
-    has not run for twice its usual interval, and for two days at least.
+    After a run that was cut short, the next one is compared with each case's last known result. A machine is marked
+    when it has not run for twice its usual interval, and for two days at least.
 
-    Over those 30 runs, a ratio is also held against the case's first pass, and after its rise it is "still high". A
-    failure that has vanished or is skipped stays as "last seen failing". Neither counts as a regression again. The
-    audits of each script are compared among themselves.
+    Over those 30 runs, a ratio is also held against the case's first pass, and error and noise against its first pass
+    in the same environment. After such a rise it is "still high". A failure that has vanished or is skipped stays as
+    "last seen failing". Neither counts as a regression again. The audits of each script are compared among themselves.
     """
     write_report([Run.read(each) for each in runs], out)
     print(escape_terminal(f"report: {out}"))

@@ -76,7 +76,7 @@ def changes_between(old: Run, new: Run) -> list[Change]:
         changes.append(Change(Kind.NO_VERDICT, None, "every case was skipped" if after else "it has no results"))
     pairs = [(before[name], result) for name, result in after.items() if name in before]
     passing = [pair for pair in pairs if pair[0].outcome is pair[1].outcome is Outcome.PASS]
-    changes += filter(None, (creep(*pair) for pair in passing))
+    changes += filter(None, (_creep(*pair) for pair in passing))
     # Time and memory mean nothing from one kind of hardware to another.
     for measure in _MEASURES if old.hardware == new.hardware else ():
         changes += _costlier(measure, passing)
@@ -120,25 +120,31 @@ def _of_a_pass_after(failure: Result, new: Result) -> Change:
     return Change(Kind.FIXED, new, f"was {failure.outcome}" + ("" if new.expected else f"; {new.message}"))
 
 
-def creep(old: Result, new: Result, ratios_only: bool = False) -> Change | None:
-    """Error and noise are the main output's, since the worst value is not the same one every time."""
-    figures = {name: (getattr(old, name), getattr(new, name)) for name in ("ratio", "device_ratio")}
+def _creep(old: Result, new: Result) -> Change | None:
+    rises = ratio_rises(old, new) | noise_rises(old, new)
+    return Change(Kind.CREEPING, new, ", ".join(rises.values())) if rises else None
+
+
+def ratio_rises(old: Result, new: Result) -> dict[str, str]:
+    # Under a limit of 3, a ratio that had tripled would no longer pass.
+    factor = min(_CREEP, math.sqrt(new.limit or _CREEP**2))
     # A ratio under 1 is within the noise, and no level to rise from.
-    floors = dict.fromkeys(figures, 1.0)
-    if old.main_noise and new.main_noise and not ratios_only:
-        figures |= {"noise": (old.main_noise, new.main_noise), "error": (old.main_error, new.main_error)}
-        floors |= {"noise": 0.0, "error": old.main_noise}
-    rises = [
-        f"{name.replace('_', ' ')} {before:.3g} to {after:.3g}"
-        for name, (before, after) in figures.items()
-        if before is not None and after is not None and after > _creep_limit(name, new) * max(before, floors[name])
-    ]
-    return Change(Kind.CREEPING, new, ", ".join(rises)) if rises else None
+    return _rise("ratio", old.ratio, new.ratio, factor, 1) | _rise(
+        "device ratio", old.device_ratio, new.device_ratio, factor, 1
+    )
 
 
-def _creep_limit(name: str, result: Result) -> float:
-    """Under a limit of 3, a ratio that had tripled would no longer pass."""
-    return min(_CREEP, math.sqrt(result.limit or _CREEP**2)) if name.endswith("ratio") else _CREEP
+def noise_rises(old: Result, new: Result) -> dict[str, str]:
+    """Error and noise are the main output's, since the worst value is not the same one every time."""
+    if not (old.main_noise and new.main_noise):
+        return {}
+    noise = _rise("noise", old.main_noise, new.main_noise, _CREEP, 0)
+    return noise | _rise("error", old.main_error, new.main_error, _CREEP, old.main_noise)
+
+
+def _rise(name: str, before: float | None, after: float | None, factor: float, floor: float) -> dict[str, str]:
+    has_risen = before is not None and after is not None and after > factor * max(before, floor)
+    return {name: f"{name} {before:.3g} to {after:.3g}"} if has_risen else {}
 
 
 def _costlier(measure: Measure, pairs: list[Pair]) -> Iterator[Change]:

@@ -1,18 +1,25 @@
 """One machine's runs in order: what they leave known of each case, and what the latest one changes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import reduce
 from itertools import pairwise
 from statistics import median_low
 
-from shardparity.reporting.changes import Change, Kind, changes_between, creep, environment_changes, in_order
+from shardparity.reporting.changes import (
+    Change,
+    Kind,
+    changes_between,
+    environment_changes,
+    in_order,
+    noise_rises,
+    ratio_rises,
+)
 from shardparity.results.result import Outcome, Result
 from shardparity.results.run_file import Run
 
 MOST_NIGHTS = 30
-_CREEP_NIGHTS = 7
 _DAY = timedelta(days=1)
 
 
@@ -72,31 +79,33 @@ def latest_changes(runs: Sequence[Run]) -> list[Change]:
     before = replace(earlier[-1] if earlier else latest, results=list(results.values()), complete=is_whole)
     changes = [each for each in changes_between(before, latest) if earlier or each.kind is not Kind.ADDED]
     named = {each.result.id for each in changes if each.result and each.kind is not Kind.ADDED}
-    for change in (*unseen, *_creep_of_a_week(earlier, latest), *_creep_of_ratios(earlier, latest)):
+    for change in (*unseen, *_slow_creep(earlier, latest)):
         if change.result and change.result.id not in named:
             named.add(change.result.id)
             changes.append(change)
     return in_order(changes)
 
 
-def _creep_of_a_week(earlier: list[Run], latest: Run) -> Iterator[Change]:
-    """A slow rise is within bounds from each night to the next."""
-    alike = (
-        run
-        for run in earlier[-_CREEP_NIGHTS:-1]
-        if all(line.startswith("commit") for line in environment_changes(run, latest))
-    )
-    if oldest := next(alike, None):
-        rises = (each for each in changes_between(oldest, latest) if each.kind is Kind.CREEPING)
-        yield from (replace(each, detail=f"{each.detail} since {oldest.started:%Y-%m-%d}") for each in rises)
+def _slow_creep(earlier: list[Run], latest: Run) -> Iterator[Change]:
+    """A slow rise is within bounds from each night to the next, so each pass is held against the case's first."""
+    alike = [run for run in earlier if all(line.startswith("commit") for line in environment_changes(run, latest))]
+    first, first_alike, last = _passes(reversed(earlier)), _passes(reversed(alike)), _passes(earlier)
+
+    def risen(result: Result) -> dict[str, str]:
+        """A ratio has one limit in any environment, but error and noise do not."""
+        found: dict[str, str] = {}
+        for passes, rises in ((first, ratio_rises), (first_alike, noise_rises)):
+            if result.id in passes:
+                old, date = passes[result.id]
+                found |= {name: f"{rise} since {date:%Y-%m-%d}" for name, rise in rises(old, result).items()}
+        return found
+
+    for result in (each for each in latest.results if each.outcome is Outcome.PASS):
+        if now := risen(result):
+            is_known = now.keys() <= risen(last[result.id][0]).keys()
+            yield Change(Kind.STILL_HIGH if is_known else Kind.CREEPING, result, ", ".join(now.values()))
 
 
-def _creep_of_ratios(earlier: list[Run], latest: Run) -> Iterator[Change]:
-    """A ratio has one limit in any environment, so it is held against the case's first pass."""
-    passes = [(each, run.started) for run in earlier for each in run.results if each.outcome is Outcome.PASS]
-    first, last = ({pair[0].id: pair for pair in order} for order in (reversed(passes), passes))
-    for result in (each for each in latest.results if each.outcome is Outcome.PASS and each.id in first):
-        old, date = first[result.id]
-        if rise := creep(old, result, ratios_only=True):
-            kind = Kind.STILL_HIGH if creep(old, last[result.id][0], ratios_only=True) else Kind.CREEPING
-            yield Change(kind, result, f"{rise.detail} since {date:%Y-%m-%d}")
+def _passes(runs: Iterable[Run]) -> dict[str, tuple[Result, datetime]]:
+    """Of each case, the one that comes last in `runs`."""
+    return {each.id: (each, run.started) for run in runs for each in run.results if each.outcome is Outcome.PASS}

@@ -3,16 +3,19 @@
 import pytest
 import torch
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from shardparity.cases.progress import Passes, count_a_pass, expect_runs
 from shardparity.catalog.copying import copy_of
 from shardparity.compare.noise import nudge
+from shardparity.compare.observation import condensed_by_token
 from shardparity.config.call_kinds import unkeyed
 from shardparity.config.settings import Settings
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.calls import Call
+from shardparity.inputs.sizes import LARGE_MODEL
 from shardparity.run.session import Session
-from shardparity.tensors.mapping import free_copy, map_weights, own_weights
+from shardparity.tensors.mapping import free_copy, map_for_now, map_weights, own_weights
 from shardparity.tensors.messages import pickled
 from shardparity.workers.lasting_changes import LastingChanges
 from shardparity.workers.reference_runs import Reference
@@ -81,6 +84,34 @@ def test_a_checkpoint_gets_as_many_runs_as_its_verdict_needs(shardparity, save_t
     folder = save_tiny("BertModel", vocab_size=2000)
     words = ("--tp", 2, "--checks", checks, "--parallelizer", f"splits:{split}")
     assert set(shardparity("check", folder, *words).outcomes) == {outcome}
+
+
+@pytest.mark.parametrize(("wrong_from", "outcome"), [(1024, "mismatch"), (4096, "pass")])
+def test_a_large_checkpoint_gets_a_long_text(shardparity, folder, wrong_from, outcome):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=8000, max_position_embeddings=4096, **sizes))
+    assert model.num_parameters() > LARGE_MODEL
+    model.save_pretrained(folder / "large")
+    words = ("--tp", 2, "--checks", "forward", "--parallelizer", "splits:in_chunks", "--option", f"size={wrong_from}")
+    assert shardparity("check", folder / "large", *words, varied=True).outcomes == [outcome]
+
+
+def test_long_logits_are_condensed_and_one_wrong_logit_shows_beside_a_mask():
+    logits = torch.randn(1, 300, 30_000, generator=torch.Generator().manual_seed(0))
+    logits[..., 5] = -torch.inf
+    wrong = logits.clone()
+    wrong[0, 200, 7] += 0.1
+    difference = condensed_by_token(wrong) - condensed_by_token(logits)
+    assert (difference.shape, difference.abs().amax(-1).gt(1e-4).nonzero().tolist()) == ((1, 300, 4), [[0, 200]])
+
+
+def test_only_the_latest_changed_weights_stay_on_disk(mapped, tmp_path):
+    for seed in range(2):
+        layer = copy_of(mapped[0])
+        nudge(layer, seed)
+        map_for_now(layer, tmp_path)
+    assert torch.equal(free_copy(layer.weight), layer.weight)
+    assert sum(each.is_file() for each in tmp_path.rglob("*")) == 2
 
 
 def test_the_time_left_is_known_after_the_first_run(tmp_path):

@@ -118,12 +118,15 @@ def test_the_halves_of_a_call_have_all_its_variations_between_them():
     assert (first | second, first & second) == (set(call.kinds), {"frozen", "no-labels"})
 
 
-def test_a_large_model_gets_every_kind_in_small_calls(monkeypatch):
-    spec, (model, batch, tiny) = find_class(LLAMA), made(LLAMA)
+@pytest.mark.parametrize(("check", "longest", "most_rows"), [("forward", 2176, 64), ("gradients", 1152, 16)])
+def test_a_large_model_gets_every_kind_but_only_two_large_calls(monkeypatch, check, longest, most_rows):
+    spec, (model, batch, tiny) = find_class(LLAMA), made(LLAMA, check)
     monkeypatch.setattr("shardparity.inputs.sizes.LARGE_MODEL", 0)
-    calls = calls_of("forward", model, spec, batch, 1).made
+    calls = calls_of(check, model, spec, batch, 1).made
     assert {kind for call in calls for kind in call.kinds} == {kind for call in tiny for kind in call.kinds}
-    assert max(call.batch.inputs["input_ids"].numel() for call in calls if "input_ids" in call.batch.inputs) <= 64
+    shapes = [call.batch.inputs.get("input_ids", call.batch.inputs.get("inputs_embeds")).shape[:2] for call in calls]
+    large = [shape for shape in shapes if shape.numel() > 64]
+    assert (len(large), *map(max, zip(*large, strict=True))) == (2, most_rows, longest)
 
 
 def test_one_replica_gets_no_labels():

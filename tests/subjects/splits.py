@@ -41,6 +41,15 @@ def dtensor_mlp(model, mesh):
     return model
 
 
+def in_chunks(model, mesh, size):
+    """Of a Llama. The MLP's later chunks come out a little too small."""
+    styles = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    for layer in model.model.layers:
+        parallelize_module(layer.mlp, mesh, styles)
+        layer.mlp.register_forward_hook(lambda _, __, out: torch.cat([out[:, :size], 0.99 * out[:, size:]], 1))
+    return model
+
+
 def dtensor_attention(model, mesh):
     styles = {f"self.{name}": ColwiseParallel() for name in ("query", "key", "value")}
     for layer in model.base_model.encoder.layer:

@@ -18,7 +18,7 @@ from shardparity import compat
 from shardparity.cases.spec import Task
 from shardparity.catalog.adapters import base_of, is_of_transformers
 from shardparity.catalog.determinism import without_router_loss
-from shardparity.compare.observation import Fault, Measured, Observation, main_value
+from shardparity.compare.observation import Fault, Measured, Observation, condensed_by_token, main_value
 from shardparity.compare.padding import padded_positions, padded_rows
 from shardparity.config.call_kinds import VARIED, is_skipped, keyed, on_the_cache
 from shardparity.inputs.batch import Arguments, Batch
@@ -114,8 +114,7 @@ class _Caller:
     def vary(self, call: Call) -> None:
         output = self._subject.calls.optionally(self._seen, call, self.run)
         if "cache" in call.kinds and "repeat" not in call.kinds and not self._seen.waived:
-            is_long = "long" in call.kinds and self._subject.case.spec.is_tiny
-            self._continue(call, call.batch, output, (_LONGER_CHUNK if is_long else _CHUNK, 1))
+            self._continue(call, call.batch, output, (_LONGER_CHUNK if "long" in call.kinds else _CHUNK, 1))
 
     def run(self, call: Call, group: str = "", **more: Any) -> Any:
         subject, seen = self._subject, self._seen
@@ -195,6 +194,7 @@ class _Caller:
                 leaf = torch.tensor(leaf, dtype=torch.float64)
             value: Any = leaf
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
+                leaf = condensed_by_token(leaf) if "long" in call.kinds else leaf
                 if call.kinds and leaf.isnan().any():
                     self._subject.unavailable_if_unsplit(f"its {path} holds NaN")
                 padded, is_later = padded_positions(leaf, arguments, per_token), group in ("other_rows", "next_step")

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from shardparity.config.call_kinds import unkeyed
-from shardparity.tensors.contents import CACHED_ELEMENTS, digest
+from shardparity.tensors.contents import CACHED_ELEMENTS, MASK_MAGNITUDE, digest
 from shardparity.tensors.flattening import Fact, flatten
 from shardparity.tensors.host import to_host
 
 # Larger tensors that must be bit-equal travel as a digest, at the price of not knowing where they differ.
 MAX_EXACT_ELEMENTS = 2**17
 _SUMS_A_ROW = 4
+_MOST_LOGITS = 2**23
 
 
 class Fault(str):
@@ -85,6 +86,16 @@ def condensed(tensor: torch.Tensor) -> torch.Tensor:
     # A part in float64 stays in the cache, and BLAS is several times quicker with the narrow matrix first.
     sums = torch.cat([(signs @ part.double().T).T for part in rows.split(max(1, CACHED_ELEMENTS // rows.shape[1]))])
     return sums.div(math.sqrt(rows.shape[1])).to(tensor.dtype)
+
+
+def condensed_by_token(tensor: torch.Tensor) -> torch.Tensor:
+    """For a real vocabulary's logits of a long text, which every process would hold several times over."""
+    if tensor.ndim != 3 or tensor.numel() <= _MOST_LOGITS:
+        return tensor
+    if not all(abs(float(end)) <= MASK_MAGNITUDE for end in tensor.aminmax()):
+        # The masks of banned tokens would drown the other logits.
+        tensor = torch.where(tensor.abs() > MASK_MAGNITUDE, tensor.sign(), tensor)
+    return condensed(tensor.flatten(0, 1)).unflatten(0, tensor.shape[:2])
 
 
 def main_value(values: Mapping[str, Any]) -> str | None:

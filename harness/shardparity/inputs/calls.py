@@ -19,7 +19,7 @@ from shardparity.config.call_kinds import TURNS, VARIED, is_skipped
 from shardparity.inputs import arguments, reshaping, variations
 from shardparity.inputs.batch import Batch
 from shardparity.inputs.signature import Signature
-from shardparity.inputs.sizes import LARGE_MODELS_TOKENS, LONG, Sizes
+from shardparity.inputs.sizes import LONG, Sizes
 from shardparity.inputs.ties import has_a_near_tie, routes
 from shardparity.inputs.variations import Variation
 
@@ -52,7 +52,6 @@ class Calls:
         check, spec, settings, turn = case.traits, case.spec, case.settings, case.turn
         self.made: list[Call] = []
         self.left_out: dict[str, str] = {}
-        self.notes: list[str] = []
         self._applied: dict[str, list[Variation]] = {}
         if not rows or VARIED in settings.skip_calls:
             return
@@ -72,11 +71,6 @@ class Calls:
         # Neighbours mostly need the same split, and each further split costs more than its calls.
         for row in rows if turn is None else rows[turn * len(rows) // TURNS : (turn + 1) * len(rows) // TURNS]:
             self._add(row)
-        if self._sizes.is_large and any("input_ids" in call.batch.inputs for call in self.made):
-            self.notes.append(
-                f"for a model of this size, no varied call has over {LARGE_MODELS_TOKENS} tokens; "
-                "test long texts on a tiny model, as with --shrink"
-            )
         if check.covers_every_argument and not settings.skip_calls and turn is None:
             given = {name for call in self.made for name in call.batch.labelled}
             unmade = (name for name in arguments.unused(self._signature) if name not in given)
@@ -96,14 +90,16 @@ class Calls:
     def _add(self, row: Row) -> None:
         signature, names = self._signature, row.variations.split()
         replicas = signature.replicas if row.tokens < LONG or self._deals_every_call else 1
-        length = variations.length(self._sizes, row.tokens, self._sizes.rows(row.rows) * replicas, "even" in names)
-        wanted = [variations.rows(self._sizes, row.rows, replicas), length]
+        earlier_kinds = {kind for each in self.made for kind in each.kinds}
+        sizes = self._sizes.for_call(row.rows, row.tokens, earlier_kinds)
+        length = variations.length(sizes, row.tokens, sizes.rows(row.rows) * replicas, "even" in names)
+        wanted = [variations.rows(sizes, row.rows, replicas), length]
         names = [name for name in names if not is_skipped(name, self._skipped)]
         wanted += [each for name in names if name != "even" for each in variations.named(signature, name)]
         call = self._call(wanted)
         if call is None or (row.purpose and row.purpose not in call.kinds):
             return
-        is_new = set(call.kinds) - {kind for each in self.made for kind in each.kinds}
+        is_new = set(call.kinds) - earlier_kinds
         if all(call.words != each.words for each in self.made) and (is_new or not self._sizes.is_large):
             self.made.append(call)
 

@@ -1,6 +1,7 @@
 """How many rows and tokens a call gets, within what the model takes and what it may cost."""
 
 import contextlib
+import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -21,7 +22,7 @@ _WITHOUT_FUSION = {LONG: MEDIUM, VERY_LONG: LONG}
 _MOST_PATCHES = 32 * 32
 # In a speech model's own steps: a tenth of a second, and half a minute.
 _FEWEST_FRAMES, _MOST_FRAMES = 5, 1536
-LARGE_MODEL, LARGE_MODELS_TOKENS = 10**7, 64
+LARGE_MODEL, _LARGE_MODELS_TOKENS = 10**7, 64
 # In floats: a picture of 224 pixels a side, or Whisper's half minute.
 _DEAR_ROW = 2**17
 MANY_ROWS = 10
@@ -47,13 +48,23 @@ class Sizes:
         usual = signature.usual
         floats = sum(each.numel() for each in usual.inputs.values() if is_float(each)) // max(1, usual.rows)
         self._has_dear_rows = self.is_large and floats > _DEAR_ROW
+        self._has_floats = bool(floats)
+        rows = max(2, min(64, 2**18 // max(1, floats)))
+        self._limits = self._usual_limits = _Limits(rows, VERY_LONG, scale=math.inf if floats < 2**15 else 1.5)
         if self.is_large:
             # A batch norm over two values gives 1 and -1 whatever they are, so the gradient through it is all noise.
             few = 4 if batch_norms(signature.model) and not self._has_dear_rows else 2
-            self._limits = _Limits(rows=few if floats else MANY_ROWS, tokens=LARGE_MODELS_TOKENS, scale=0.3)
-        else:
-            rows = max(2, min(64, 2**18 // max(1, floats)))
-            self._limits = _Limits(rows, tokens=VERY_LONG, scale=math.inf if floats < 2**15 else 1.5)
+            self._limits = _Limits(rows=few if floats else MANY_ROWS, tokens=_LARGE_MODELS_TOKENS, scale=0.3)
+
+    def for_call(self, rows: int, tokens: int, earlier_kinds: set[str]) -> "Sizes":
+        """A large model's first long call, and its first of many texts, are as large as a tiny model's."""
+        is_first_long = rows == 1 and tokens >= LONG and "long" not in earlier_kinds
+        is_first_of_many = rows >= MANY_ROWS and not self._has_floats and "many-rows" not in earlier_kinds
+        if not (is_first_long or is_first_of_many):
+            return self
+        sizes = copy.copy(self)
+        sizes._limits = self._usual_limits
+        return sizes
 
     def rows(self, wanted: int) -> int:
         count = 1 if self._has_dear_rows and wanted < MANY_ROWS else min(wanted, self._limits.rows)
@@ -63,7 +74,7 @@ class Sizes:
         count = wanted if self._is_fused else _WITHOUT_FUSION.get(wanted, wanted)
         # Each choice is a row of its own.
         count = count // 3 if self._signature.task is Task.MULTIPLE_CHOICE and count >= MEDIUM else count
-        return round_up(count, self._settings.length_multiple)
+        return round_up(min(count, self._limits.tokens), self._settings.length_multiple)
 
     def words(self, count: int, rows: int) -> str:
         """Empty where the inputs themselves say how long they are."""

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import shutil
 from pathlib import Path
 
 import torch
@@ -23,6 +24,14 @@ def map_weights(model: nn.Module, folder: Path | None) -> None:
         is_worth_it = weight.numel() >= _LEAST_ELEMENTS and weight.is_contiguous()
         mapped = _through_a_file(weight.data, folder) if folder and is_worth_it else None
         weight.data = weight.data.clone() if mapped is None else mapped
+
+
+def map_for_now(model: nn.Module, folder: Path) -> None:
+    """For changed weights that one run needs. Their files take the place of the last such model's."""
+    shutil.rmtree(own := folder / "changed", ignore_errors=True)
+    with contextlib.suppress(OSError):
+        own.mkdir()
+    map_weights(model, own)
 
 
 def own_weights(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
 from shardparity.catalog.build import skeleton
 from shardparity.config.parallelizers import is_trusted
-from shardparity.inputs.sizes import LARGE_MODEL, LARGE_MODELS_TOKENS, VERY_LONG
+from shardparity.inputs.sizes import LARGE_MODEL, VERY_LONG
 from shardparity.system.errors import UsageError
 from shardparity.system.memory import GIB, free_memory
 from shardparity.workers.devices import find_devices
@@ -51,7 +51,7 @@ class Size:
     def of(cls, model: Any) -> "Size":
         counts, config = [each.numel() for each in model.parameters()], model.config
         named = sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False))
-        most = LARGE_MODELS_TOKENS if sum(counts) > LARGE_MODEL else VERY_LONG
+        most = 64 if sum(counts) > LARGE_MODEL else VERY_LONG
         return cls(
             parameters=sum(counts),
             largest=max(counts),

@@ -104,7 +104,6 @@ class ReferenceWorker:
         notes = [
             *reference.notes,
             *runs.notes,
-            *runs.calls.notes,
             *(note for report in reports for note in report.notes),
             *verdict.notes,
         ]

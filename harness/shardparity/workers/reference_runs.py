@@ -47,7 +47,7 @@ from shardparity.system.errors import (
     some_of,
 )
 from shardparity.tensors.calling import call_with
-from shardparity.tensors.mapping import own_weights
+from shardparity.tensors.mapping import map_for_now, own_weights
 from shardparity.workers.checks import check_module, trace, varied_calls
 from shardparity.workers.devices import find_devices, idle_cores, supporting
 from shardparity.workers.lasting_changes import LastingChanges
@@ -333,6 +333,8 @@ class Reference:
         if nudge_seed is not None:
             own_weights(model)
             nudge(model, self._settings.seed + nudge_seed)
+            if case.maps_weights and case.weights_folder and place.type == "cpu":
+                map_for_now(model, case.weights_folder)
         return ReferenceSubject(
             case=case,
             model=model,

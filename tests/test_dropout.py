@@ -81,3 +81,8 @@ def test_masks_that_the_unsplit_model_repeats_are_not_blamed_on_the_split(shardp
     result = shardparity("check", "ReformerForQuestionAnswering", "--pp", 2, "--checks", "dropout").result
     assert result["outcome"] == "pass"
     assert any("has it too" in note and "the pass before" in note for note in result["notes"])
+
+
+def test_a_gap_that_only_some_masks_leave_is_no_fault(shardparity):
+    """Under the first masks, this right split's slope is 0.4% off."""
+    assert shardparity("check", "DistilBertForMultipleChoice", "--fsdp", 2, "--checks", "dropout").outcomes == ["pass"]

@@ -28,6 +28,7 @@ from shardparity.tensors.weights import local
 # By how much of itself the loss is to move, in the steps along its gradient.
 _STEPS = (1e-3, 4e-3)
 _LEAST_TOLERANCE = 2e-3
+_FURTHER_SEEDS = (3, 4)
 _UNSPLIT_MASKS = Choice[list[list[Mask]]]("each replica's masks")
 _UNSPLIT_FAULTS = Choice[set[str]]("the faults of the unsplit model")
 _UNSPLIT_GAP = Choice[float]("the gap in its slope")
@@ -114,7 +115,7 @@ def _drawing(subject: Subject, run: TrainingRun, seen: Observation, call: Call) 
         "masks that are shared": masks.shared(ranks, unsplit),
         "masks that are kept between passes": masks.repeated(before.seen.masks, own.masks),
         "masks of the backward pass": masks.redrawn(own.masks, own.redrawn),
-        "the gradient against the loss": _slope_fault(subject, run, own, losses.mean),
+        "the gradient against the loss": _lasting_slope_fault(subject, run, own, losses.mean),
     }
     excused = subject.calls.choices.settle(_UNSPLIT_FAULTS, {name for name, fault in faults.items() if fault})
     for name, fault in faults.items():
@@ -123,7 +124,18 @@ def _drawing(subject: Subject, run: TrainingRun, seen: Observation, call: Call) 
             subject.note_if_unsplit(f"not judged, since the unsplit model has it too: {fault}")
 
 
-def _slope_fault(subject: Subject, run: TrainingRun, drawn: Pass, loss: float) -> str | None:
+def _lasting_slope_fault(subject: Subject, run: TrainingRun, drawn: Pass, loss: float) -> str | None:
+    """Where a model detaches a value, as for boxes that it refines, some masks leave a gap that others do not."""
+    fault = _slope_fault(subject, run, drawn, loss, seed=2)
+    for seed in _FURTHER_SEEDS:
+        if not subject.ranks.any(fault is not None):
+            break
+        loss = _pass(subject, run, mode := Watching(), seed).mean
+        fault = _slope_fault(subject, run, mode.seen, loss, seed) and fault
+    return fault
+
+
+def _slope_fault(subject: Subject, run: TrainingRun, drawn: Pass, loss: float, seed: int) -> str | None:
     """With the same draws, a small step along the gradient must move the loss as far as the gradient says."""
     if subject.dtype != torch.float32:
         return None
@@ -140,11 +152,11 @@ def _slope_fault(subject: Subject, run: TrainingRun, drawn: Pass, loss: float) -
         run.weights.reshard()
         with torch.no_grad():
             for weight, start, slope in zip(weights, starts, slopes, strict=True):
-                local(weight).copy_(start).add_(slope, alpha=distance)
+                torch.add(start, slope, alpha=distance, out=local(weight))
 
     def loss_at(distance: float) -> float:
         move(distance)
-        return _pass(subject, run, Repeating(drawn.draws), seed=2).mean
+        return _pass(subject, run, Repeating(drawn.draws), seed).mean
 
     ratios: list[float] = []
     for distance in (step * abs(loss) / square for step in _STEPS):

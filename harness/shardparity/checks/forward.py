@@ -75,7 +75,8 @@ def observe(subject: Subject) -> Observation:
         warnings.warn(note, ParityWarning, stacklevel=1)
         seen.waived = ("states", "next_step")
     own.with_states()
-    for call in subject.calls.without("eager"):
+    # A load comes last, or every further run of a later call would have to repeat it.
+    for call in sorted(subject.calls.without("eager"), key=lambda call: "load" in call.kinds):
         own.vary(call)
     if eager is not None:
         other = _Caller(subject, eager, seen)

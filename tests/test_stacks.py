@@ -39,6 +39,7 @@ def test_cp_is_an_axis():
     "line",
     [
         ":by_token --cp 2 --parallelizer :in_parts --checks forward,gradients",
+        ":by_token --cp 2 --parallelizer :in_parts --option striped=true --checks forward",
         ":by_position --tp 2 --parallelizer :positional_only --checks gradients",
         ":on_meta --tp 2 --parallelizer :through_meta --checks forward",
         ":tagger --tp 2 --parallelizer :by_blocks --checks training --training optimizer=muon",
@@ -67,6 +68,8 @@ def test_a_right_version_passes_every_check(check, line):
     ("line", "value"),
     [
         (":by_token --cp 2 --parallelizer :in_parts --option swapped=true --checks forward", "output"),
+        (":by_token --cp 2 --parallelizer :in_parts --option swapped=true --option striped=true --checks forward",
+         "output"),
         (":by_token --cp 2 --parallelizer :in_parts --option summed=true --checks gradients", "gradient of head.bias"),
         (":by_name --tp 2 --parallelizer :loss_of_one_rank --checks gradients", "loss"),
         (":on_meta --tp 2 --parallelizer :through_meta --option initialized=false --checks forward", "output[*]"),

@@ -62,10 +62,11 @@ def by_token():
     return ByToken(), plain_module.inputs, plain_module.loss
 
 
-def in_parts(model, mesh, swapped=False, summed=False):
+def in_parts(model, mesh, swapped=False, summed=False, striped=False):
     """The parts are of unequal lengths where the ranks do not divide the whole."""
     group = mesh.get_group("cp")
-    model.register_forward_pre_hook(lambda _, args: args[0].tensor_split(2, 1)[group.rank() ^ swapped])
+    own = group.rank() ^ swapped
+    model.register_forward_pre_hook(lambda _, args: args[0][:, own::2] if striped else args[0].tensor_split(2, 1)[own])
 
     def reduce(gradient):
         dist.all_reduce(gradient := gradient / (1 if summed else 2), group=group)

@@ -60,7 +60,8 @@ def estimates(location: str, run_file: str) -> None:
     from shardparity.catalog.resolve import resolve
     from shardparity.config.plan import Plan
     from shardparity.config.settings import Settings
-    from shardparity.workers.memory import Size, needed
+    from shardparity.workers.memory import needed
+    from shardparity.workers.model_size import Size
 
     spec = resolve(location).specs[0]
     size, results = Size.of(skeleton(spec)), json.loads(Path(run_file).read_bytes())["results"]

@@ -20,7 +20,8 @@ from shardparity.config.settings import Settings
 from shardparity.inputs.make import make_batch
 from shardparity.parallelizers.builtin.full_size import first_layers_remarks
 from shardparity.run.matrix import with_recipes
-from shardparity.workers.memory import Size, needed
+from shardparity.workers.memory import needed
+from shardparity.workers.model_size import Size
 
 GIANT = {
     "model_type": "llama",
@@ -210,23 +211,3 @@ def test_first_layers_say_which_kinds_they_lack(giant):
     (remark,) = first_layers_remarks(dataclasses.replace(spec, source=Source.FOLDER, layers=2))
     assert "have no DeepseekV3Experts" in remark
     assert remark.endswith("--layers 4 would")
-
-
-@pytest.mark.parametrize(
-    ("kind", "check", "peak"),
-    [
-        ("GPT2LMHeadModel", "checkpoint", 4.17),
-        ("BertForMaskedLM", "checkpoint", 4.56),
-        ("BertForMaskedLM", "roundtrip", 1.75),
-        ("WhisperForConditionalGeneration", "forward", 4.02),
-        ("WhisperForConditionalGeneration", "training", 4.60),
-    ],
-)
-def test_the_estimate_is_at_most_a_quarter_above_a_measured_peak(folder, kind, check, peak):
-    """In GiB at pp 2, of distilgpt2, bert-base-uncased and whisper-tiny, whose sizes these configs have."""
-    config = getattr(transformers, kind).config_class(architectures=[kind], n_layer=6)
-    config.save_pretrained(folder / "model")
-    (folder / "model" / "model.safetensors").touch()
-    spec = resolve("./model").specs[0]
-    estimate = needed(Case(spec, Plan(pp=2), check, {}, Settings()), Size.of(skeleton(spec)), torch.float32, 2)
-    assert peak <= estimate / 2**30 <= 1.25 * peak

@@ -51,16 +51,16 @@ class Check:
 
 _ROWS = (
     Check("forward", _BOTH_MODES, on_the_cpu="compared", draws_show_in_float64=True, covers_every_argument=True,
-          has_script=True, outside_the_core=True, copies=2.5),
+          has_script=True, outside_the_core=True, copies=2.37),
     Check("roundtrip", _BOTH_MODES, needs_methods=("deparallelize",), traced_passes=0, diagnoses_first_twin=True,
-          outside_the_core=True, compares_bits=True, cost=0.4, copies=1.25),
+          outside_the_core=True, compares_bits=True, cost=0.4, copies=1.2),
     Check("gradients", trains=True, on_the_cpu="compared", draws_show_in_float64=True, has_script=True,
-          outside_the_core=True, cost=1.5, copies=3.9),
+          outside_the_core=True, cost=1.5, copies=3.25),
     Check("training", trains=True, has_master_weights=True, draws_show_in_float64=True, traced_passes=1, cost=1.5,
-          copies=6),
-    Check("dropout", trains=True, needs_model="dropout", traced_passes=1, quick_every=25, copies=4.5),
+          copies=5.5),
+    Check("dropout", trains=True, needs_model="dropout", traced_passes=1, quick_every=25, copies=4.8),
     Check("generate", (Plan.for_inference,), needs_model="decoder", on_the_cpu="tried", draws_show_in_float64=True,
-          has_script=True, copies=1.6),
+          has_script=True, copies=2.1),
     Check("checkpoint", trains=True, has_master_weights=True, needs_shared_folder=True, draws_show_in_float64=True,
           noise_from="training", traced_passes=1, diagnoses_first_twin=True, cost=2.0, copies=7),
 )  # fmt: skip

@@ -15,9 +15,6 @@ from shardparity.tensors.host import to_host
 from shardparity.tensors.shape_inference import is_inferring_shapes
 from shardparity.tensors.weights import UNSPLIT_PATH, local, mark_paths, plain_name
 
-# A real model's activations are large, and the reference keeps four runs. Later values go unrecorded.
-MAX_BYTES = 2**29
-
 
 class Side(Enum):
     INPUT = auto()
@@ -51,10 +48,10 @@ class Episode:
 
 
 class Tracer:
-    def __init__(self, model: nn.Module, most_episodes: int | None) -> None:
+    def __init__(self, model: nn.Module, most_episodes: int | None, most_bytes: int) -> None:
         """Made before the split, so that modules which are moved or renumbered are still known."""
         self.episodes: list[Episode] = []
-        self._most_episodes, self._room = most_episodes, MAX_BYTES
+        self._most_episodes, self._room = most_episodes, most_bytes
         self._with_weights = {path for path, module in model.named_modules() if _has_weights(module)}
         self._stack: list[Call] = []
         self._is_on, self._clock = False, itertools.count()

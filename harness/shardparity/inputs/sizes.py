@@ -5,6 +5,8 @@ import copy
 import math
 from dataclasses import dataclass, replace
 
+from torch import nn
+
 from shardparity import compat
 from shardparity.cases.spec import Task
 from shardparity.catalog.determinism import batch_norms
@@ -28,6 +30,16 @@ _DEAR_ROW = 2**17
 MANY_ROWS = 10
 
 
+def has_fused_attention(model: nn.Module, implementation: str | None) -> bool:
+    has_a_bias = any("relative_attention_bias" in name for name, _ in model.named_parameters())
+    return implementation == "sdpa" and not has_a_bias
+
+
+def within_attention(length: int, is_fused: bool) -> int:
+    """Attention that is not fused holds all its scores, which grow with the square of the length."""
+    return length if is_fused else _WITHOUT_FUSION.get(length, length)
+
+
 @dataclass(frozen=True)
 class _Limits:
     rows: int
@@ -42,9 +54,7 @@ class Sizes:
         self._signature, self._settings, self._own = signature, settings, own if own and own.can_vary else None
         self.is_large = sum(weight.numel() for weight in signature.model.parameters()) > LARGE_MODEL
         """Real weights cost a thousand times more a token than tiny ones."""
-        has_a_bias = any("relative_attention_bias" in name for name, _ in signature.model.named_parameters())
-        self._is_fused = compat.attention_implementation(signature.model) == "sdpa" and not has_a_bias
-        """Any other attention holds all its scores, which grow with the square of the length."""
+        self._is_fused = has_fused_attention(signature.model, compat.attention_implementation(signature.model))
         usual = signature.usual
         floats = sum(each.numel() for each in usual.inputs.values() if is_float(each)) // max(1, usual.rows)
         self._has_dear_rows = self.is_large and floats > _DEAR_ROW
@@ -71,7 +81,7 @@ class Sizes:
         return round_up(count, self._settings.rows_multiple)
 
     def length(self, wanted: int) -> int:
-        count = wanted if self._is_fused else _WITHOUT_FUSION.get(wanted, wanted)
+        count = within_attention(wanted, self._is_fused)
         # Each choice is a row of its own.
         count = count // 3 if self._signature.task is Task.MULTIPLE_CHOICE and count >= MEDIUM else count
         return round_up(min(count, self._limits.tokens), self._settings.length_multiple)

@@ -122,6 +122,8 @@ class Extent(NamedTuple):
     parts: int | None
     """How many parts of the check it takes. None for all."""
     is_traced: bool
+    most_bytes: int
+    """For each run's trace. Later values go unrecorded."""
 
 
 class Verdict(BaseModel):

@@ -48,12 +48,13 @@ class _Tracing(CheckHooks):
     def __init__(self, subject: Subject, extent: Extent) -> None:
         self._subject, self._parts, check = subject, extent.parts, subject.case.traits
         self._passes, self._stops_early = check.traced_passes if extent.is_traced else 0, check.diagnoses_first_twin
+        self._most_bytes = extent.most_bytes
         self._before: Before | None = None
         self.tracer: Tracer | None = None
         self.inventory: Inventory | None = None
 
     def before_split(self, model: nn.Module) -> None:
-        self.tracer = Tracer(model, self._passes)
+        self.tracer = Tracer(model, self._passes, self._most_bytes)
         if not self._subject.is_reference:
             self._before = Before(self._subject.as_loaded(model))
 

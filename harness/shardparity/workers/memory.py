@@ -2,96 +2,58 @@
 
 import math
 import os
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
 from shardparity.catalog.build import skeleton
+from shardparity.config.call_kinds import is_skipped
 from shardparity.config.parallelizers import is_trusted
-from shardparity.inputs.sizes import LARGE_MODEL, VERY_LONG
 from shardparity.system.errors import UsageError
 from shardparity.system.memory import GIB, free_memory
+from shardparity.workers.checks import varied_calls
 from shardparity.workers.devices import find_devices
+from shardparity.workers.model_size import Size
 from shardparity.workers.models import dtype_of
 
 _A_PROCESS = 0.3 * GIB
 # Each is by whether the check trains, which adds gradients and optimizer states. These two count copies of the weights.
 _IN_THE_WIDEST_RUN = {False: 1, True: 8}
 _ON_A_RANK = {False: 1, True: 6}
-# The figures below are fitted to what `benchmarks/real_weights.py` measures.
-# Copies of the largest weight, on each rank that trains.
-_OF_THE_LARGEST = 2
-# The logits are kept for the verdict, in every process. In training, those of one call are.
-_BYTES_A_LOGIT, _TOKENS_OF_SHORT_CALLS, _LONG_CALLS = 23, 700, 4
-# For each position of a picture or a sound, each layer and each unit of the width, over all rows in flight.
-_BYTES_AN_ACTIVATION = 1100
-# Outside training nothing is kept for a backward pass, but a decoder returns its cache of the encoder's states.
-_SHARE_IN_A_CACHE = 0.65
-_USUAL_POSITIONS, _USUAL_LAYERS, _USUAL_WIDTH = 200, 12, 768
-
-
-@dataclass(frozen=True)
-class Size:
-    parameters: int
-    largest: int
-    tied: int
-    """The parameters that two ends of the model share, and so two stages hold."""
-    vocabulary: int
-    """Of its head."""
-    tokens: int
-    """Of its longest call."""
-    activations: int
-    """Those of texts are too few to count."""
-    has_an_encoder: bool
-
-    @classmethod
-    def of(cls, model: Any) -> "Size":
-        counts, config = [each.numel() for each in model.parameters()], model.config
-        named = sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False))
-        most = 64 if sum(counts) > LARGE_MODEL else VERY_LONG
-        return cls(
-            parameters=sum(counts),
-            largest=max(counts),
-            tied=min(named - sum(counts), max(counts)),
-            vocabulary=getattr(model.get_output_embeddings(), "out_features", 0),
-            tokens=min(most, _number(config.get_text_config(), "max_position_embeddings", most)),
-            activations=_activations(config, model.main_input_name == "input_ids"),
-            has_an_encoder=getattr(config, "is_encoder_decoder", False),
-        )
-
-
-def _activations(config: Any, takes_text: bool) -> int:
-    def depth(own: Any) -> int:
-        return _number(own, "num_hidden_layers", _USUAL_LAYERS) * _number(own, "hidden_size", _USUAL_WIDTH)
-
-    def positions(own: Any) -> int:
-        patches = (_number(own, "image_size", 0) // _number(own, "patch_size", 16)) ** 2
-        return _number(own, "max_source_positions", patches or _USUAL_POSITIONS)
-
-    towers = [own for name in ("vision_config", "audio_config") if (own := getattr(config, name, None))]
-    if not towers:
-        return 0 if takes_text else positions(config) * depth(config)
-    return sum(positions(own) * (depth(own) + depth(config.get_text_config())) for own in towers)
-
-
-def _number(config: Any, name: str, otherwise: int) -> int:
-    value = getattr(config, name, None)
-    return value if type(value) is int and value > 0 else otherwise
+# The figures below are fitted to what `benchmarks/real_weights.py` measures. Most are bytes for one unit of a `Size`.
+# Copies of the largest weight, in each process that trains.
+_OF_THE_LARGEST = 3
+# The logits of all short calls are kept for the verdict, and a long call's only while it runs.
+_KEPT_LOGIT, _TOKENS_OF_SHORT_CALLS, _LONG_LOGIT, _DIFFERENTIATED_LOGIT = 18, 700, 15, 29
+# For a backward pass over all the usual rows in flight, and over one long row.
+_USUAL_ROWS, _LONG_ROW = 810, 121
+# A backward pass frees its activations as the gradients appear, so a long row meets only this share of the copies.
+_BESIDE_A_LONG_ROW = 0.53
+# Outside training, a decoder returns its cache of the encoder's states. In `forward`, several are kept.
+_CACHED, _CACHED_IN_FORWARD, _LONG_CACHE = 350, 740, 36
+_CONVOLVED, _LONG_CONVOLVED = 4700, 5
+# A widened model is not mapped, so the copies that a training check makes of it count too.
+_UNMAPPED_COPIES = 2
+_SMALLEST_TRACE, _LARGEST_TRACE = 2**24, 2**29
+# A rank's trace is held by the rank, in its message and by the reference.
+_UNSPLIT_TRACES, _COPIES_OF_A_RANKS_TRACE = 4, 3
 
 
 def exact_dtypes(cases: list[Case]) -> list[str]:
     """For cases of one checkpoint, the dtype that each is to be judged against."""
+    size = _size_of(cases[0])
+    return [str(_widest_that_fits(case, size)).removeprefix("torch.") if size else "float64" for case in cases]
+
+
+def _size_of(case: Case) -> Size | None:
     try:
-        size = Size.of(skeleton(cases[0].spec))
+        return Size.of(skeleton(case.spec))
     except UsageError:
         raise
     except Exception:
         # Loading it will say why.
-        return ["float64"] * len(cases)
-    return [str(_widest_that_fits(case, size)).removeprefix("torch.") for case in cases]
+        return None
 
 
 def _widest_that_fits(case: Case, size: Size) -> torch.dtype:
@@ -110,36 +72,52 @@ def _widest_that_fits(case: Case, size: Size) -> torch.dtype:
     )
 
 
+def room_for_a_trace(case: Case) -> int:
+    """A diagnosis of real weights takes only the memory that the check itself leaves free."""
+    if not (case.spec.is_checkpoint and (size := _size_of(case))):
+        return _LARGEST_TRACE
+    ranks, free = _places(case)[0]
+    exact = torch.float32 if _is_mapped(case) else getattr(torch, case.exact)
+    traces = _UNSPLIT_TRACES * case.plan.replicas + _COPIES_OF_A_RANKS_TRACE * case.plan.world_size
+    room = int(free - needed(case, size, exact, ranks)) // traces
+    return min(max(room, _SMALLEST_TRACE), _LARGEST_TRACE)
+
+
 def needed(case: Case, size: Size, exact: torch.dtype, ranks: int) -> float:
     """In bytes, for the reference and that many ranks. Weights are read in float32."""
     trains, tested, plan = case.traits.trains, dtype_of(case.settings).itemsize, case.plan
     on_ranks: float = ranks * size.parameters * (4 + _ON_A_RANK[trains] * (4 if trains else tested))
-    besides = (1 + ranks) * _A_PROCESS + _for_the_calls(case, size, ranks)
+    processes, widening = (1 + ranks) * _A_PROCESS, exact.itemsize / 4
     if not _is_mapped(case):
-        return size.parameters * (tested + _IN_THE_WIDEST_RUN[trains] * exact.itemsize) + on_ranks + besides
-    # The reference and the ranks take turns. The built-in splits are known to share the weights out.
-    copies = case.traits.copies
+        unsplit = size.parameters * (tested + _IN_THE_WIDEST_RUN[trains] * exact.itemsize) / widening
+        return processes + _peak(case, size, on_ranks, ranks) + widening * _peak(case, size, unsplit, 1)
+    # The built-in splits are known to share the weights out.
+    copies, whole = case.traits.copies, 4 * size.parameters
     if is_trusted(case.settings.parallelizer):
-        held = (size.parameters + size.tied * (plan.pp > 1)) * plan.dp * ranks / plan.world_size
-        joined = copies * ranks * size.parameters + held * (plan.world_size > plan.pp)
-        on_ranks = 4 * (joined if "deparallelize" in case.traits.needs_methods else copies * held)
-    on_ranks += 4 * ranks * size.largest * _OF_THE_LARGEST * trains
-    # A nudged or widened model is not mapped, so each copy that a training check makes of it counts, beside the file.
-    if trains:
-        own = CHECKS[case.traits.noise_from or case.check].copies
-        unsplit = 4 * size.parameters + exact.itemsize * (1.07 * own * size.parameters + 4 * size.largest)
-    else:
-        unsplit = exact.itemsize * copies * (0.85 * size.parameters + 1.2 * size.largest)
-    return max(on_ranks, unsplit) + besides
+        held = (whole + 4 * size.tied * (plan.pp > 1)) * plan.dp * ranks / plan.world_size
+        joined = copies * ranks * whole + held * (plan.world_size > plan.pp)
+        on_ranks = joined if "deparallelize" in case.traits.needs_methods else copies * held
+    unsplit = _peak(case, size, CHECKS[case.traits.noise_from or case.check].copies * whole, 1)
+    unsplit += _UNMAPPED_COPIES * whole * (trains and widening > 1)
+    # The reference and the ranks take turns.
+    return processes + max(_peak(case, size, on_ranks, ranks), widening * unsplit)
 
 
-def _for_the_calls(case: Case, size: Size, ranks: int) -> float:
-    """Ranks that are not stages of a pipeline each have activations of their own."""
-    trains = case.traits.trains
-    kept = _TOKENS_OF_SHORT_CALLS + _LONG_CALLS * size.tokens if case.traits.covers_every_argument else 0
-    logits = size.vocabulary * (size.tokens if trains else kept) * _BYTES_A_LOGIT
-    share = 1 if trains else _SHARE_IN_A_CACHE * size.has_an_encoder
-    return logits + share * size.activations * _BYTES_AN_ACTIVATION * math.ceil(ranks / case.plan.pp)
+def _peak(case: Case, size: Size, weights: float, processes: int) -> float:
+    """Of processes that hold that many bytes of weights, gradients and optimizer states, while they make the calls."""
+    # Ranks that are not stages of a pipeline each have activations of their own.
+    times, lengths = math.ceil(processes / case.plan.pp), [row.tokens for row in varied_calls(case.check)]
+    tokens = 0 if is_skipped("long", case.settings.skip_calls) else size.tokens(max(lengths, default=0))
+    if case.traits.trains:
+        usual = 4 * processes * size.largest * _OF_THE_LARGEST + times * size.activations * _USUAL_ROWS
+        long = tokens * (size.vocabulary * _DIFFERENTIATED_LOGIT + times * size.depth * _LONG_ROW)
+        return max(weights + usual, _BESIDE_A_LONG_ROW * weights + long)
+    is_forward = case.traits.covers_every_argument
+    cached = size.has_an_encoder * size.activations * (_CACHED_IN_FORWARD if is_forward else _CACHED)
+    usual = times * (cached + size.convolved * _CONVOLVED)
+    kept = size.vocabulary * _TOKENS_OF_SHORT_CALLS * _KEPT_LOGIT
+    a_token = size.vocabulary * _LONG_LOGIT + size.has_an_encoder * size.depth * _LONG_CACHE
+    return weights + usual + is_forward * (kept + tokens * (a_token + times * size.convolved * _LONG_CONVOLVED))
 
 
 def _is_mapped(case: Case) -> bool:

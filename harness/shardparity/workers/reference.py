@@ -48,6 +48,7 @@ from shardparity.system.pickling import Pickled
 from shardparity.tensors.mesh import replica_of
 from shardparity.tensors.messages import pickled
 from shardparity.workers import repro
+from shardparity.workers.memory import room_for_a_trace
 from shardparity.workers.messages import RankInputs, RankReport
 from shardparity.workers.models import dtype_of
 from shardparity.workers.parts import kept_parts
@@ -137,7 +138,7 @@ class ReferenceWorker:
         seen = self._reference(case).runs(case).baselines[0].observation
         first = next((at for at, key in enumerate(seen.values) if key in keys), len(seen.values) if numbers else 0)
         parts = next((number + 1 for number, end in enumerate(seen.parts) if first < end), None)
-        return Extent(parts, is_traced=bool(numbers))
+        return Extent(parts, is_traced=bool(numbers), most_bytes=room_for_a_trace(case))
 
     def diagnosis(self, case: Case, symptoms: Diagnosis, extent: Extent, answers: list[Pickled[Record]]) -> Diagnosis:
         unsplit, ranks = self._reference(case).trace(case, extent), [answer.load() for answer in answers]

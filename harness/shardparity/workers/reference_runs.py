@@ -21,6 +21,7 @@ from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL, nudg
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
 from shardparity.compare.verdict import judge_device
+from shardparity.compare.wide_sums import WideSums
 from shardparity.config.call_kinds import keyed, unkeyed
 from shardparity.config.parallelizers import splits_as_it_loads
 from shardparity.diagnosis.conclusion import Record
@@ -152,14 +153,15 @@ class Reference:
         exact = getattr(torch, case.exact)
         # A check may go by whether these could be made.
         usual = {words for words, kinds in first.baselines[0].observation.calls.items() if not kinds}
-        last = NUDGED_RUNS if exact == torch.float64 else NUDGES_FOR_A_CLOSE_CALL
-        for wide, nudges in ((first.exact, 1), (first.exact, NUDGED_RUNS), (exact, last)):
+        # Without float64, the next nudged run has wide sums.
+        later = [NUDGED_RUNS] if exact == torch.float64 else [NUDGED_RUNS + 1, NUDGES_FOR_A_CLOSE_CALL]
+        for wide, nudges in ((first.exact, 1), (first.exact, NUDGED_RUNS), *((exact, each) for each in later)):
             needless = frozenset(first.changes.needless(in_doubt(latest) | usual) & first.optional)
             runs = replace(first, baselines=[], exact=wide, nudges=nudges, needless=needless)
             try:
                 self._take_baselines(case, runs, None)
             except (UnjudgeableError, _DrawsError):
-                yield self.full_runs(case, last)
+                yield self.full_runs(case, later[-1])
                 return
             runs.baselines = list(map(Baseline.completed_by, runs.baselines, latest.baselines))
             yield (latest := runs)
@@ -335,6 +337,8 @@ class Reference:
             nudge(model, self._settings.seed + nudge_seed)
             if case.maps_weights and case.weights_folder and place.type == "cpu":
                 map_for_now(model, case.weights_folder)
+        has_wide_sums = nudge_seed == NUDGED_RUNS and dtype == runs.exact
+        arithmetic = partial(self._arithmetic, runs.portable, is_simulated=device is None)
         return ReferenceSubject(
             case=case,
             model=model,
@@ -345,7 +349,7 @@ class Reference:
             loss=self._own_inputs.loss if self._own_inputs else None,
             ranks=Ranks(replica, self._replicas),
             calls=CallLog(case, runs.calls.made, dict(runs.impossible), runs.choices[replica], runs.calls.halves),
-            arithmetic=partial(self._arithmetic, runs.portable, is_simulated=device is None),
+            arithmetic=WideSums if has_wide_sums else arithmetic,
             may_draw=runs.draws.get(replica, runs.watches_draws),
             measures_noise=True,
             notes_on_the_loss=self._notes_on_the_loss,

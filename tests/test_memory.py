@@ -14,6 +14,7 @@ from shardparity.workers.memory import needed, room_for_a_trace
 from shardparity.workers.model_size import Size
 
 LLAMA = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 8}
+FLAN = {"d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 CHECKS = ("forward", "roundtrip", "gradients", "training", "dropout", "generate", "checkpoint")
 # In GiB, from benchmarks/real_weights.py. The configs have the sizes of the checkpoints in docs/measurements.md.
 PEAKS = [
@@ -24,6 +25,9 @@ PEAKS = [
     ("BartForConditionalGeneration", {}, "pp", (6.51, 4.19, 7.13, 10.41, 9.11, 4.23, 13.02)),
     ("ViTForImageClassification", {"num_labels": 1000}, "pp", (1.51, 1.46, 2.79, 3.53, None, None, 4.43)),
     ("WhisperForConditionalGeneration", {}, "pp", (4.17, 2.17, 4.43, 4.70, None, 2.14, 4.48)),
+    ("T5ForConditionalGeneration", FLAN, "fsdp", (2.14, None, 2.52, 2.77)),
+    ("DistilBertForSequenceClassification", {}, "dp", (2.59, None, 4.04, 4.40)),
+    ("ResNetForImageClassification", {"num_labels": 1000}, "fsdp", (1.70,)),
     ("Wav2Vec2ForCTC", {}, "pp", (2.40, 1.80, 5.13, 4.28, 4.03, None, 5.12)),
     ("LlamaForCausalLM", LLAMA | {"num_hidden_layers": 15}, "pp", (8.16, None, 10.75)),
     ("LlamaForCausalLM", LLAMA | {"num_hidden_layers": 20}, "tp", (9.98,)),

@@ -95,7 +95,7 @@ def condensed_by_token(tensor: torch.Tensor) -> torch.Tensor:
     if not all(abs(float(end)) <= MASK_MAGNITUDE for end in tensor.aminmax()):
         # The masks of banned tokens would drown the other logits.
         tensor = torch.where(tensor.abs() > MASK_MAGNITUDE, tensor.sign(), tensor)
-    return condensed(tensor.flatten(0, 1)).unflatten(0, tensor.shape[:2])
+    return torch.unflatten(condensed(tensor.flatten(0, 1)), 0, tensor.shape[:2])
 
 
 def main_value(values: Mapping[str, Any]) -> str | None:

@@ -5,16 +5,21 @@ import gc
 
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_USUAL_MMAP_MAX = 65536
 _are_large = False
 
 
-def expect_large_tensors(are_large: bool) -> None:
-    """By default each is mapped anew, and faulting its pages in takes longer than its arithmetic."""
+def expect_large_tensors(are_large: bool, come_and_go: bool = False) -> None:
+    """By default each is mapped anew, and faulting its pages in takes longer than its arithmetic.
+
+    Weights that `come_and_go` between small allocations, as under FSDP, would leave a heap mostly gaps.
+    """
     global _are_large
     _are_large = are_large
     if are_large and _IS_GLIBC:
-        _LIBC.mallopt(_M_MMAP_MAX, 0)
+        _LIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX if come_and_go else 0)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 2**20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

@@ -31,8 +31,12 @@ _USUAL_ROWS, _LONG_ROW = 810, 121
 # A backward pass frees its activations as the gradients appear, so a long row meets only this share of the copies.
 _BESIDE_A_LONG_ROW = 0.53
 # Outside training, a decoder returns its cache of the encoder's states. In `forward`, several are kept.
-_CACHED, _CACHED_IN_FORWARD, _LONG_CACHE = 350, 740, 36
-_CONVOLVED, _LONG_CONVOLVED = 4700, 5
+_CACHED, _CACHED_IN_FORWARD, _LONG_CACHE = 350, 630, 36
+_HIDDEN_STATES, _CONVOLVED, _LONG_CONVOLVED = 110, 4700, 3
+# Copies of the weights in a replica's buckets of gradients.
+_IN_BUCKETS = 2.2
+# What FSDP adds to a rank: its own code, and by whether the check trains, gathered copies of the largest weight.
+_FOR_FSDP, _GATHERED = 0.1 * GIB, {False: 1.5, True: 3.5}
 # A widened model is not mapped, so the copies that a training check makes of it count too.
 _UNMAPPED_COPIES = 2
 _SMALLEST_TRACE, _LARGEST_TRACE = 2**24, 2**29
@@ -97,6 +101,8 @@ def needed(case: Case, size: Size, exact: torch.dtype, ranks: int) -> float:
         held = (whole + 4 * size.tied * (plan.pp > 1)) * plan.dp * ranks / plan.world_size
         joined = copies * ranks * whole + held * (plan.world_size > plan.pp)
         on_ranks = joined if "deparallelize" in case.traits.needs_methods else copies * held
+        on_ranks += _IN_BUCKETS * held * (plan.dp > 1)
+    on_ranks += ranks * (_FOR_FSDP + 4 * size.largest * _GATHERED[trains]) * (plan.fsdp > 1)
     unsplit = _peak(case, size, CHECKS[case.traits.noise_from or case.check].copies * whole, 1)
     unsplit += _UNMAPPED_COPIES * whole * (trains and widening > 1)
     # The reference and the ranks take turns.
@@ -114,7 +120,7 @@ def _peak(case: Case, size: Size, weights: float, processes: int) -> float:
         return max(weights + usual, _BESIDE_A_LONG_ROW * weights + long)
     is_forward = case.traits.covers_every_argument
     cached = size.has_an_encoder * size.activations * (_CACHED_IN_FORWARD if is_forward else _CACHED)
-    usual = times * (cached + size.convolved * _CONVOLVED)
+    usual = times * (cached + is_forward * size.activations * _HIDDEN_STATES + size.convolved * _CONVOLVED)
     kept = size.vocabulary * _TOKENS_OF_SHORT_CALLS * _KEPT_LOGIT
     a_token = size.vocabulary * _LONG_LOGIT + size.has_an_encoder * size.depth * _LONG_CACHE
     return weights + usual + is_forward * (kept + tokens * (a_token + times * size.convolved * _LONG_CONVOLVED))

@@ -31,7 +31,7 @@ def build_for(case: Case) -> Built:
     settings = case.settings
     attention = settings.attention or ("eager" if "sdpa" in settings.skip_calls else None)
     key = (case.spec, settings.seed, attention, growth_for(case.plan, case.spec), dtype_of(settings))
-    expect_large_tensors(case.spec.is_checkpoint)
+    expect_large_tensors(case.spec.is_checkpoint, come_and_go=case.plan.fsdp > 1)
     is_mapped = case.maps_weights and case.weights_folder and case.weights_folder.is_dir()
     if not (case.spec.is_tiny or is_mapped):
         return _build(*key, case.weights_folder)

@@ -104,6 +104,16 @@ def test_other_architectures_pass(shardparity, model, words):
     assert shardparity("check", model, *words).outcomes == ["pass"]
 
 
+def test_a_usual_call_that_the_model_cannot_make_is_left_out_where_no_call_is_varied(shardparity):
+    result = shardparity("check", "DacModel", "--checks", "forward", "--skip-calls", "varied").result
+    assert (result["outcome"], bool(result["calls_left_out"])) == ("pass", True)
+
+
+def test_a_replica_with_fewer_pictures_has_fewer_outputs(shardparity):
+    words = ("--fsdp", 2, "--checks", "roundtrip")
+    assert shardparity("check", "Exaone4_5_ForConditionalGeneration", *words).outcomes == ["pass"]
+
+
 def test_a_router_loss_does_not_cost_the_cached_step(shardparity):
     finished = shardparity("check", "MixtralForCausalLM", "--checks", "forward,generate")
     assert finished.outcomes == ["pass", "pass"]

@@ -35,7 +35,8 @@ class Baseline:
         """With the values of the calls that were made for `other` alone, since they would come out the same."""
         own, theirs = self.observation, other.observation
         # A call of its own may have fewer values, such as one for each of its rows' pictures.
-        is_kept = [key in own.values or unkeyed(key)[1] not in own.calls for key in theirs.values]
+        made = {"", *own.calls}
+        is_kept = [key in own.values or unkeyed(key)[1] not in made for key in theirs.values]
         values = dict(itertools.compress(theirs.values.items(), is_kept)) | own.values
         standards = {key: standard for key, standard in other.standards.items() if key in values} | self.standards
         return Baseline(replace(theirs, values=values, parts=[sum(is_kept[:end]) for end in theirs.parts]), standards)

@@ -78,7 +78,8 @@ class Calls:
 
     def halves(self, call: Call) -> list[Call]:
         """To be made in place of a call that the unsplit model cannot make. Each has half of its variations."""
-        applied = self._applied.get(call.words, [])
+        if not (applied := self._applied.get(call.words)):
+            return []
         manners = [each for each in applied if each.kind in _MANNERS]
         # With no count of rows, a long call would get all those of the usual batch.
         few = variations.rows(self._sizes, 2, self._signature.replicas)

@@ -61,6 +61,7 @@ def test_the_types_with_experts_are_found():
         ("llava_next", "pixel_values"),
         ("gemma3", "pixel_values"),
         ("qwen3_vl", "pixel_values"),
+        ("molmo3", "pixel_values"),
         ("audioflamingo3", "input_features"),
         ("timesformer", "pixel_values"),
         ("segformer", "pixel_values"),

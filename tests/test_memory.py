@@ -104,3 +104,23 @@ def test_wide_sums_come_so_near_float64_that_they_add_no_noise_of_their_own(peak
     exact = gradients(peaked.double())
     assert wide.dtype == torch.float32
     assert (wide - exact).norm() < min((plain - exact).norm(), 1e-6 * exact.norm())
+
+
+def test_wide_sums_keep_a_batch_norms_running_statistics():
+    torch.manual_seed(0)
+    norms, values = [torch.nn.BatchNorm2d(3), torch.nn.BatchNorm2d(3).double()], 100 + torch.randn(4, 3, 50, 50)
+    with WideSums():
+        wide = norms[0](values)
+    assert torch.equal(wide, norms[1](values.double()).float())
+    assert torch.equal(norms[0].running_var, norms[1].running_var.float())
+
+
+@pytest.mark.parametrize(("left", "right"), [((32, 64), (3, 64, 8)), ((64, 32), (32, 8)), ((3, 8, 64), (64, 32))])
+def test_wide_sums_give_each_experts_product_more_exactly(left, right):
+    torch.manual_seed(0)
+    a, b, ends = torch.randn(left), torch.randn(right), torch.tensor([8, 8, 32], dtype=torch.int32)
+    plain = torch._grouped_mm(a, b, ends)
+    with WideSums():
+        wide = torch._grouped_mm(a, b, ends)
+    torch.testing.assert_close(wide, plain)
+    assert not torch.equal(wide, plain)

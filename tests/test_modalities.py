@@ -59,7 +59,7 @@ LABELLED = [
     "nllb-moe",
 ]
 EVERY = sorted({*FED, *LABELLED})
-QUICK = {"minicpmv4_6", "molmo2", "musicgen", "qwen2_audio"}
+QUICK = {"colqwen2", "minicpmv4_6", "molmo2", "musicgen", "qwen2_audio"}
 
 
 def cases(model_types):

@@ -191,3 +191,8 @@ def test_checkpoint_is_judged_alike_alone_and_with_the_runs_that_training_leaves
 
     alone = judged("checkpoint")
     assert (alone["outcome"], alone) == ("pass", judged("training,checkpoint"))
+
+
+def test_a_model_with_no_float_output_is_unavailable_for_training_and_no_error(shardparity):
+    result = shardparity("check", "WavTokenizerEncoderModel", "--fsdp", 2, "--checks", "gradients").result
+    assert (result["outcome"], "no float values" in result["message"]) == ("unavailable", True)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from shardparity.system.errors import DeviceError, UnavailableError, UnsupportedError, UsageError, one_line
+from shardparity.system.errors import DeviceError, OutputError, UnavailableError, UnsupportedError, UsageError, one_line
 
 Made = TypeVar("Made")
 _MODEL_CODE = ("transformers.", "transformers_modules.", "torch.nn.modules.", "torch.autograd", "huggingface_hub.")
@@ -14,8 +14,8 @@ _MODEL_CODE = ("transformers.", "transformers_modules.", "torch.nn.modules.", "t
 
 def is_the_models(error: BaseException) -> bool:
     """It came from within a call into the model, its config or its backward pass. Running out of memory is nobody's."""
-    if isinstance(error, UnavailableError | torch.OutOfMemoryError):
-        return isinstance(error, UnavailableError)
+    if isinstance(error, UnavailableError | OutputError | torch.OutOfMemoryError):
+        return not isinstance(error, torch.OutOfMemoryError)
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(name.startswith(_MODEL_CODE) for name in modules)
 

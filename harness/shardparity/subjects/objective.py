@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardparity.catalog.own_inputs import OwnLoss
 from shardparity.compare.padding import padded_positions
-from shardparity.system.errors import UnsupportedError, UsageError
+from shardparity.system.errors import OutputError, UnsupportedError, UsageError
 from shardparity.tensors.calling import Target
 from shardparity.tensors.contents import MASK_MAGNITUDE
 from shardparity.tensors.host import full_tensor
@@ -29,8 +29,9 @@ def objective(output: Any, inputs: Mapping[str, Any], own_loss: OwnLoss | None =
     fields = output if isinstance(output, Mapping) else {"": output}
     # Tuples within an output are hidden states, attentions and memories, which are not always there.
     tensors = [each for each in fields.values() if _is_float(each)] or filter(_is_float, tree_leaves(output))
-    floats = [full_tensor(each) for each in tensors]
-    return torch.stack([_score(tensor, inputs) for tensor in floats if tensor.numel()]).sum()
+    if not (scores := [_score(each, inputs) for each in map(full_tensor, tensors) if each.numel()]):
+        raise OutputError("it returns no float values, so there is nothing to differentiate")
+    return torch.stack(scores).sum()
 
 
 def loss_in(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor | None:

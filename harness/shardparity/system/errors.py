@@ -13,6 +13,10 @@ class PlanError(UsageError):
     """The plan does not fit the model. The message leaves it to the caller to name the model."""
 
 
+class OutputError(Exception):
+    """A model returned nothing that the check can use. Of a twin, that is a failure."""
+
+
 class UnavailableError(Exception):
     """The unsplit model cannot be built or cannot do this, so parallelism is not to blame."""
 

@@ -56,21 +56,21 @@ def estimates(location: str, run_file: str) -> None:
     import torch
 
     from shardparity.cases.case import Case
-    from shardparity.catalog.build import skeleton
     from shardparity.catalog.resolve import resolve
     from shardparity.config.plan import Plan
     from shardparity.config.settings import Settings
     from shardparity.workers.memory import needed
-    from shardparity.workers.model_size import Size
+    from shardparity.workers.rehearsal import Rehearsal
 
     spec = resolve(location).specs[0]
-    size, results = Size.of(skeleton(spec)), json.loads(Path(run_file).read_bytes())["results"]
+    results = json.loads(Path(run_file).read_bytes())["results"]
     cases = [
         Case(spec, Plan(**each["plan"]), each["check"], {}, Settings(parallelizer=each["parallelizer"]))
         for each in results
     ]
+    rehearsal = Rehearsal(cases[0])
     for exact in (torch.float32, torch.float64):
-        needs = (needed(case, size, exact, case.plan.world_size) for case in cases)
+        needs = (needed(case, rehearsal.size(case), exact, case.plan.world_size) for case in cases)
         print(f"estimated with {exact}:", *(f"{each / 2**30:.2f}" for each in needs))
 
 

@@ -21,7 +21,7 @@ from shardparity.inputs.make import make_batch
 from shardparity.parallelizers.builtin.full_size import first_layers_remarks
 from shardparity.run.matrix import with_recipes
 from shardparity.workers.memory import needed
-from shardparity.workers.model_size import Size
+from shardparity.workers.rehearsal import Rehearsal
 
 GIANT = {
     "model_type": "llama",
@@ -124,8 +124,8 @@ def test_first_layers_keep_their_weights_and_later_files_are_not_opened(shardpar
 @pytest.mark.parametrize(("split", "outcome"), [("rows", "pass"), ("bias_twice", "mismatch")])
 def test_a_narrow_dtype_is_judged_against_float32_where_float64_does_not_fit(shardparity, save_tiny, split, outcome):
     spec = resolve(str(save_tiny("BertModel"))).specs[0]
-    case = Case(spec, Plan(tp=2), "forward", {}, Settings(dtype="bfloat16"))
-    size = Size.of(skeleton(spec))
+    case = Case(spec, Plan(tp=2), "forward", {}, Settings(dtype="bfloat16", skip_calls=("varied",)))
+    size = Rehearsal(case).size(case)
     between = (needed(case, size, torch.float32, 2) + needed(case, size, torch.float64, 2)) / 2 / 2**30
     words = ["check", spec.location, "--tp", 2, "--checks", "forward", "--memory", between]
     result = shardparity(*words, "--dtype", "bf16", "--parallelizer", f"splits:{split}").result

@@ -42,7 +42,7 @@ class Check:
     """If set, it takes no turn in the quick profile and is added to one class in so many, so other ids stay."""
     cost: float = 1.0
     """Against `forward`, on tiny models."""
-    copies: float = 7.0
+    copies: float = 8.0
     """The memory that the ranks of a built-in split hold at most, in copies of a checkpoint's weights."""
 
     def plans(self, plan: Plan) -> list[Plan]:
@@ -51,17 +51,17 @@ class Check:
 
 _ROWS = (
     Check("forward", _BOTH_MODES, on_the_cpu="compared", draws_show_in_float64=True, covers_every_argument=True,
-          has_script=True, outside_the_core=True, copies=2.37),
+          has_script=True, outside_the_core=True, copies=2.59),
     Check("roundtrip", _BOTH_MODES, needs_methods=("deparallelize",), traced_passes=0, diagnoses_first_twin=True,
-          outside_the_core=True, compares_bits=True, cost=0.4, copies=1.2),
+          outside_the_core=True, compares_bits=True, cost=0.4, copies=1.11),
     Check("gradients", trains=True, on_the_cpu="compared", draws_show_in_float64=True, has_script=True,
-          outside_the_core=True, cost=1.5, copies=3.25),
+          outside_the_core=True, cost=1.5, copies=3.69),
     Check("training", trains=True, has_master_weights=True, draws_show_in_float64=True, traced_passes=1, cost=1.5,
-          copies=5.5),
-    Check("dropout", trains=True, needs_model="dropout", traced_passes=1, quick_every=25, copies=4.8),
+          copies=6.01),
+    Check("dropout", trains=True, needs_model="dropout", traced_passes=1, quick_every=25, copies=5.24),
     Check("generate", (Plan.for_inference,), needs_model="decoder", on_the_cpu="tried", draws_show_in_float64=True,
-          has_script=True, copies=2.1),
+          has_script=True, copies=2.05),
     Check("checkpoint", trains=True, has_master_weights=True, needs_shared_folder=True, draws_show_in_float64=True,
-          noise_from="training", traced_passes=1, diagnoses_first_twin=True, cost=2.0, copies=7),
+          noise_from="training", traced_passes=1, diagnoses_first_twin=True, cost=2.0, copies=7.67),
 )  # fmt: skip
 CHECKS = {check.name: check for check in _ROWS}

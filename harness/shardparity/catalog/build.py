@@ -4,11 +4,12 @@ import contextlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from shardparity import compat
 from shardparity.cases.spec import ModelSpec, Source
 from shardparity.catalog.adapters import with_lora
 from shardparity.catalog.checkpoints import checkpoint_config, load_checkpoint
@@ -86,6 +87,19 @@ def skeleton(spec: ModelSpec) -> nn.Module:
     config = checkpoint_config(spec) if spec.is_checkpoint else tiny_config(spec, model_class.config_class)
     with torch.device("meta"):
         return _construct(model_class, config, "eager")
+
+
+def skeleton_as_loaded(spec: ModelSpec, attention: str | None) -> nn.Module:
+    """Of a checkpoint. Any attention but the eager one is stood in for by the default, so that no kernel is fetched."""
+    config = checkpoint_config(spec)
+    is_eager = (attention or compat.attention_of(config)) == "eager"
+    with torch.device("meta"):
+        model: Any = _construct(class_of(spec), config, "eager" if is_eager else None)
+    # T5's config class forces a tie, which loading then undoes.
+    is_untied = config.get_config_dict(spec.location)[0].get("tie_word_embeddings") is False
+    if is_untied and (head := model.get_output_embeddings()) and hasattr(head, "weight"):
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    return cast(nn.Module, model)
 
 
 def draws_in_training(spec: ModelSpec) -> bool:

@@ -64,7 +64,7 @@ COMMON_FLAGS = (
     Flag("seed", "N", "For weights and inputs. The default is 0."),
     Flag("shrink", "", "Read only the config of a hub id, folder or config.json, and test a tiny model like it."),
     Flag("layers", "N", "Keep a checkpoint's first N layers, and load no others."),
-    Flag("memory", "GIB", "The memory that real weights may take. The default is what is free."),
+    Flag("memory", "GIB", "The memory that real weights may take. The default is most of what is free."),
     Flag("rank_memory", "GIB", "End a case whose rank holds more. By default, when the machine is about to run out."),
     Flag("trust_remote_code", "", "Run the code that comes with a checkpoint."),
     Flag("trust_pickles", "", "Read a checkpoint whose weights are a pickle, such as pytorch_model.bin."),

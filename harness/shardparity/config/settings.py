@@ -190,7 +190,7 @@ class Settings(Section):
     `unsupported` if none was loaded. This has not been run with a real kernel.
     """
     memory: Annotated[Number, Field(gt=0)] | None = None
-    """The [memory](large-models.md#memory) in GiB that real weights may take. By default, what is free."""
+    """The [memory](large-models.md#memory) in GiB that real weights may take. By default, most of what is free."""
     rank_memory: Annotated[Number, Field(gt=0)] | None = None
     """End a case when a rank and the processes that it started hold more GiB than this. By default, a rank is stopped
     once it has grown by 512 MiB in this case and less than that is free.

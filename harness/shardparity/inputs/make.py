@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
@@ -38,6 +38,12 @@ class _Way:
 
 
 _ways: WeakKeyDictionary[nn.Module, _Way] = WeakKeyDictionary()
+_without_effect: WeakSet[nn.Module] = WeakSet()
+
+
+def expect_no_effect(model: nn.Module) -> None:
+    """Its weights are stand-ins, through which no input has an effect."""
+    _without_effect.add(model)
 
 
 def make_batch(
@@ -52,7 +58,7 @@ def make_batch(
     request = Request(model, spec.task, seed + number, rows, number, spec.recipes)
     real = Processors(request, spec, samples or Samples()) if spec.is_checkpoint else None
     if model not in _ways:
-        _ways[model] = _find_way(request, real)
+        _ways[model] = _find_way(request, real, needs_effect=model not in _without_effect)
     return _assemble(request, real, _ways[model])
 
 

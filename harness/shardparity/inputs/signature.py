@@ -14,7 +14,7 @@ from shardparity.catalog.adapters import base_of
 from shardparity.inputs import reshaping, text
 from shardparity.inputs.batch import Batch, Request
 
-POSITION_LIMITS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_target_positions")
+_POSITION_LIMITS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_target_positions")
 
 
 class Signature:
@@ -67,7 +67,7 @@ class Signature:
         if self._request is None:
             own = self.usual.inputs.get("input_ids", torch.empty(0)).shape[-1]
             return min((len(each.weight) for each in tables[1:] if len(each.weight) >= own), default=None)
-        limit = self.setting(*POSITION_LIMITS)
+        limit = self.setting(*_POSITION_LIMITS)
         if type(limit) is not int or limit < 2 or self.setting("rope_parameters", "rope_theta"):
             return None
         # Some count their positions from the padding's id.

@@ -139,7 +139,8 @@ class Subject(ABC):
         reseed(seed + self.ranks.rank * seeded_apart, self.device)
         self.calls.hooks.before_running()
         if self.case.weights_folder and not self.ranks.rank:
-            count_a_pass(self.case.weights_folder, "the unsplit model" if self.is_reference else "the ranks")
+            unsplit = "the unsplit model" + " in float64" * (self.dtype == torch.float64)
+            count_a_pass(self.case.weights_folder, unsplit if self.is_reference else "the ranks")
         same_draws = comparable(self.dtype, lambda: setattr(self, "has_drawn", True), self.may_draw)
         with self.arithmetic(), same_draws, self._mode:
             yield

@@ -1,4 +1,4 @@
-"""Whether a checkpoint's cases will fit in memory, worked out from its config before any weights are read."""
+"""Whether a checkpoint's cases will fit in memory, worked out before any weights are read."""
 
 import math
 import os
@@ -7,38 +7,38 @@ import torch
 
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
-from shardparity.catalog.build import skeleton
-from shardparity.config.call_kinds import is_skipped
 from shardparity.config.parallelizers import is_trusted
 from shardparity.system.errors import UsageError
 from shardparity.system.memory import GIB, free_memory
-from shardparity.workers.checks import varied_calls
 from shardparity.workers.devices import find_devices
-from shardparity.workers.model_size import Size
 from shardparity.workers.models import dtype_of
+from shardparity.workers.rehearsal import Rehearsal, Size
 
-_A_PROCESS = 0.3 * GIB
-# Each is by whether the check trains, which adds gradients and optimizer states. These two count copies of the weights.
+_MIB = 2**20
+# Each pair is by whether the check trains. These two count copies of the weights.
 _IN_THE_WIDEST_RUN = {False: 1, True: 8}
 _ON_A_RANK = {False: 1, True: 6}
-# The figures below are fitted to what `benchmarks/real_weights.py` measures. Most are bytes for one unit of a `Size`.
-# Copies of the largest weight, in each process that trains.
-_OF_THE_LARGEST = 3
-# The logits of all short calls are kept for the verdict, and a long call's only while it runs.
-_KEPT_LOGIT, _TOKENS_OF_SHORT_CALLS, _LONG_LOGIT, _DIFFERENTIATED_LOGIT = 18, 700, 15, 29
-# For a backward pass over all the usual rows in flight, and over one long row.
-_USUAL_ROWS, _LONG_ROW = 810, 121
-# A backward pass frees its activations as the gradients appear, so a long row meets only this share of the copies.
-_BESIDE_A_LONG_ROW = 0.53
-# Outside training, a decoder returns its cache of the encoder's states. In `forward`, several are kept.
-_CACHED, _CACHED_IN_FORWARD, _LONG_CACHE = 350, 630, 36
-_HIDDEN_STATES, _CONVOLVED, _LONG_CONVOLVED = 110, 4700, 3
+# The figures below are fitted to what `benchmarks/real_weights.py` measures. They exceed what the tensors need,
+# since the heap is kept for reuse, and has gaps.
+_A_PROCESS = 0.25 * GIB
+# A process's heap has slack, which grows with the peak of a plain call between these two sizes.
+_SLACK, _WITH_SLACK = {False: 5.63, True: 7.81}, (16 * _MIB, 56 * _MIB)
+# Outputs are held by the reference, by the ranks and in their messages. `forward` keeps those of every call.
+_OF_ALL_OUTPUTS, _OF_THE_LARGEST_OUTPUT, _OF_A_CALL = 4.23, 2.22, 0.79
+# In training: of a micro-batch in flight, and of the largest weight, which the optimizer and the sketches copy.
+_OF_A_MICROBATCH, _OF_THE_LARGEST = 1.74, 1.39
+# A long row's activations are freed as the gradients appear, so it meets only a share of the weights' copies.
+_OF_A_LONG_ROW, _WEIGHTS_BESIDE_IT, _MICROBATCHES_BESIDE_IT = 1.72, 0.33, 3.3
 # Copies of the weights in a replica's buckets of gradients.
-_IN_BUCKETS = 2.2
-# What FSDP adds to a rank: its own code, and by whether the check trains, gathered copies of the largest weight.
-_FOR_FSDP, _GATHERED = 0.1 * GIB, {False: 1.5, True: 3.5}
+_IN_BUCKETS = {False: 1.72, True: 2.5}
+# What FSDP gathers on a rank: copies of the largest weight in training, and otherwise of a plain call's peak.
+_FOR_FSDP = 3.75
+# In `forward` under tp, for each rank's joined head.
+_FOR_TP = 0.955
 # A widened model is not mapped, so the copies that a training check makes of it count too.
-_UNMAPPED_COPIES = 2
+_UNMAPPED_COPIES = 2.53
+# The rest is for a model whose peak lies above the fit.
+_OF_WHAT_IS_FREE = 0.9
 _SMALLEST_TRACE, _LARGEST_TRACE = 2**24, 2**29
 # A rank's trace is held by the rank, in its message and by the reference.
 _UNSPLIT_TRACES, _COPIES_OF_A_RANKS_TRACE = 4, 3
@@ -46,13 +46,17 @@ _UNSPLIT_TRACES, _COPIES_OF_A_RANKS_TRACE = 4, 3
 
 def exact_dtypes(cases: list[Case]) -> list[str]:
     """For cases of one checkpoint, the dtype that each is to be judged against."""
-    size = _size_of(cases[0])
-    return [str(_widest_that_fits(case, size)).removeprefix("torch.") if size else "float64" for case in cases]
+    if (rehearsal := _rehearsal_of(cases[0])) is None:
+        return ["float64"] * len(cases)
+    # Where the weights alone are too many, the refusal need not wait for a rehearsal.
+    for case in cases:
+        _widest_that_fits(case, rehearsal.weights)
+    return [str(_widest_that_fits(case, rehearsal.size(case))).removeprefix("torch.") for case in cases]
 
 
-def _size_of(case: Case) -> Size | None:
+def _rehearsal_of(case: Case) -> Rehearsal | None:
     try:
-        return Size.of(skeleton(case.spec))
+        return Rehearsal(case)
     except UsageError:
         raise
     except Exception:
@@ -71,19 +75,19 @@ def _widest_that_fits(case: Case, size: Size) -> torch.dtype:
     fewer = " fewer --checks," if case.traits.trains else ""
     raise UsageError(
         f"{case.check} of {case.spec.location} needs about {need / GIB:.1f} GiB for its {size.parameters:,} "
-        f"parameters, and {free / GIB:.1f} GiB are free; use{fewer} --shrink for a tiny model with the same features, "
+        f"parameters, and {free / GIB:.1f} GiB can be spared; use{fewer} --shrink for a tiny model with the same features, "
         "or --layers N for the real weights of the first N layers"
     )
 
 
 def room_for_a_trace(case: Case) -> int:
     """A diagnosis of real weights takes only the memory that the check itself leaves free."""
-    if not (case.spec.is_checkpoint and (size := _size_of(case))):
+    if not (case.spec.is_checkpoint and (rehearsal := _rehearsal_of(case))):
         return _LARGEST_TRACE
     ranks, free = _places(case)[0]
     exact = torch.float32 if _is_mapped(case) else getattr(torch, case.exact)
     traces = _UNSPLIT_TRACES * case.plan.replicas + _COPIES_OF_A_RANKS_TRACE * case.plan.world_size
-    room = int(free - needed(case, size, exact, ranks)) // traces
+    room = int(free - needed(case, rehearsal.size(case), exact, ranks)) // traces
     return min(max(room, _SMALLEST_TRACE), _LARGEST_TRACE)
 
 
@@ -91,7 +95,9 @@ def needed(case: Case, size: Size, exact: torch.dtype, ranks: int) -> float:
     """In bytes, for the reference and that many ranks. Weights are read in float32."""
     trains, tested, plan = case.traits.trains, dtype_of(case.settings).itemsize, case.plan
     on_ranks: float = ranks * size.parameters * (4 + _ON_A_RANK[trains] * (4 if trains else tested))
-    processes, widening = (1 + ranks) * _A_PROCESS, exact.itemsize / 4
+    least, most = _WITH_SLACK
+    slack = _SLACK[trains] * (min(max(size.plain_peak, least), most) - least)
+    processes, widening = (1 + ranks) * (_A_PROCESS + slack), exact.itemsize / 4
     if not _is_mapped(case):
         unsplit = size.parameters * (tested + _IN_THE_WIDEST_RUN[trains] * exact.itemsize) / widening
         return processes + _peak(case, size, on_ranks, ranks) + widening * _peak(case, size, unsplit, 1)
@@ -101,10 +107,10 @@ def needed(case: Case, size: Size, exact: torch.dtype, ranks: int) -> float:
         held = (whole + 4 * size.tied * (plan.pp > 1)) * plan.dp * ranks / plan.world_size
         joined = copies * ranks * whole + held * (plan.world_size > plan.pp)
         on_ranks = joined if "deparallelize" in case.traits.needs_methods else copies * held
-        on_ranks += _IN_BUCKETS * held * (plan.dp > 1)
-    on_ranks += ranks * (_FOR_FSDP + 4 * size.largest * _GATHERED[trains]) * (plan.fsdp > 1)
-    unsplit = _peak(case, size, CHECKS[case.traits.noise_from or case.check].copies * whole, 1)
-    unsplit += _UNMAPPED_COPIES * whole * (trains and widening > 1)
+        on_ranks += _IN_BUCKETS[trains] * held * (plan.dp > 1)
+    on_ranks += ranks * _FOR_FSDP * (4 * size.largest if trains else min(size.plain_peak, most)) * (plan.fsdp > 1)
+    own = CHECKS[case.traits.noise_from or case.check].copies + _UNMAPPED_COPIES * (trains and widening > 1)
+    unsplit = _peak(case, size, own * whole, 1)
     # The reference and the ranks take turns.
     return processes + max(_peak(case, size, on_ranks, ranks), widening * unsplit)
 
@@ -112,18 +118,19 @@ def needed(case: Case, size: Size, exact: torch.dtype, ranks: int) -> float:
 def _peak(case: Case, size: Size, weights: float, processes: int) -> float:
     """Of processes that hold that many bytes of weights, gradients and optimizer states, while they make the calls."""
     # Ranks that are not stages of a pipeline each have activations of their own.
-    times, lengths = math.ceil(processes / case.plan.pp), [row.tokens for row in varied_calls(case.check)]
-    tokens = 0 if is_skipped("long", case.settings.skip_calls) else size.tokens(max(lengths, default=0))
+    pipelines, passes = math.ceil(processes / case.plan.pp), [size.usual, *size.further]
+    highest = max(each.peak for each in passes)
     if case.traits.trains:
-        usual = 4 * processes * size.largest * _OF_THE_LARGEST + times * size.activations * _USUAL_ROWS
-        long = tokens * (size.vocabulary * _DIFFERENTIATED_LOGIT + times * size.depth * _LONG_ROW)
-        return max(weights + usual, _BESIDE_A_LONG_ROW * weights + long)
-    is_forward = case.traits.covers_every_argument
-    cached = size.has_an_encoder * size.activations * (_CACHED_IN_FORWARD if is_forward else _CACHED)
-    usual = times * (cached + is_forward * size.activations * _HIDDEN_STATES + size.convolved * _CONVOLVED)
-    kept = size.vocabulary * _TOKENS_OF_SHORT_CALLS * _KEPT_LOGIT
-    a_token = size.vocabulary * _LONG_LOGIT + size.has_an_encoder * size.depth * _LONG_CACHE
-    return weights + usual + is_forward * (kept + tokens * (a_token + times * size.convolved * _LONG_CONVOLVED))
+        in_flight = pipelines * (case.microbatches if processes > 1 else 1)
+        usual = in_flight * size.usual.kept * _OF_A_MICROBATCH + 4 * processes * size.largest * _OF_THE_LARGEST
+        long = max(pipelines, _OF_A_LONG_ROW) * highest + size.usual.kept * _MICROBATCHES_BESIDE_IT
+        return max(weights + usual, (_WEIGHTS_BESIDE_IT * weights + long) * bool(size.further))
+    # The fit is to two ranks.
+    times, kept = max(1, processes / 2), [each.kept for each in passes]
+    if not case.traits.covers_every_argument:
+        return weights + times * (max(kept) * _OF_THE_LARGEST_OUTPUT + highest * _OF_A_CALL)
+    heads = 4 * processes * size.largest * _FOR_TP * (case.plan.tp > 1)
+    return weights + heads + times * (sum(kept) * _OF_ALL_OUTPUTS + highest * _OF_A_CALL)
 
 
 def _is_mapped(case: Case) -> bool:
@@ -131,7 +138,7 @@ def _is_mapped(case: Case) -> bool:
 
 
 def _places(case: Case) -> list[tuple[int, float]]:
-    """This machine and the device of the unsplit runs: how many ranks each has too, and its free bytes."""
+    """This machine and the device of the unsplit runs: how many ranks each has too, and the bytes to spare."""
     settings, size = case.settings, case.plan.world_size
     ranks = min(size, int(os.environ.get("LOCAL_WORLD_SIZE") or size))
     if settings.memory:
@@ -139,6 +146,6 @@ def _places(case: Case) -> list[tuple[int, float]]:
     devices = find_devices(settings.device)
     on_device = devices.free_bytes()
     return [
-        (ranks, free_memory()),
-        *([] if on_device is None else [(math.ceil(ranks / len(devices.indices)), on_device)]),
+        (ranks, _OF_WHAT_IS_FREE * free_memory()),
+        *([] if on_device is None else [(math.ceil(ranks / len(devices.indices)), _OF_WHAT_IS_FREE * on_device)]),
     ]

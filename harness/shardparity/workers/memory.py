@@ -75,8 +75,8 @@ def _widest_that_fits(case: Case, size: Size) -> torch.dtype:
     fewer = " fewer --checks," if case.traits.trains else ""
     raise UsageError(
         f"{case.check} of {case.spec.location} needs about {need / GIB:.1f} GiB for its {size.parameters:,} "
-        f"parameters, and {free / GIB:.1f} GiB can be spared; use{fewer} --shrink for a tiny model with the same features, "
-        "or --layers N for the real weights of the first N layers"
+        f"parameters, and {free / GIB:.1f} GiB can be spared; use{fewer} --shrink for a tiny model with the same "
+        "features, or --layers N for the real weights of the first N layers"
     )
 
 

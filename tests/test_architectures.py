@@ -123,6 +123,14 @@ def test_a_router_loss_does_not_cost_the_cached_step(shardparity):
     assert "greedy search, sdpa" in generate
 
 
+def test_a_plan_that_the_full_profile_chose_does_not_end_the_run_of_a_model_too_small_for_it(shardparity, folder):
+    (folder / "shardparity.toml").write_text("[recipes.llama]\nconfig = { num_hidden_layers = 2 }\n")
+    words = ["run", "--profile", "full", "--models", "LlamaModel", "--checks", "forward"]
+    skipped = [(each["plan"], each["outcome"]) for each in shardparity(*words).results if each["outcome"] != "pass"]
+    assert ({"pp": 4}, "unsupported") in skipped
+    assert shardparity(*words, "--pp", 4).status == 2
+
+
 def test_a_users_recipe_changes_the_tiny_model(shardparity, folder):
     (folder / "shardparity.toml").write_text("[recipes.llama]\nconfig = { num_hidden_layers = 1 }\n")
     assert "2 stages are more than the model's 1 layers" in shardparity("check", "LlamaModel").err

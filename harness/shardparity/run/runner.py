@@ -124,7 +124,10 @@ class Runner:
         except (UnavailableError, UnsupportedError, JobFailedError) as error:
             verdict = _failure(case, error).verdict()
         except PlanError as error:
-            raise UsageError(f"{case.spec}: {error}") from None
+            # The full profile chooses its own plans, and must go on where a model is too small for one.
+            if case.settings.profile != "full" or case.settings.plan.names_mesh or case.settings.plan.options:
+                raise UsageError(f"{case.spec}: {error}") from None
+            verdict = _failure(case, UnsupportedError(str(error))).verdict()
         # A checkpoint's later checks use the runs of its earlier ones, so its reference lasts until the next model.
         if not case.spec.is_checkpoint:
             self._references.close_if_grown()

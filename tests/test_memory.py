@@ -1,10 +1,11 @@
 """The memory estimate against measured peaks, and the hollow run that it rests on."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
-import psutil
 import pytest
 import tokenizers
 import torch
@@ -139,12 +140,21 @@ def test_a_hollow_pass_counts_what_a_real_one_takes_at_the_size_that_the_process
     assert Rehearsal(case).size(case).usual.peak == pytest.approx(int(real), rel=0.1)
 
 
-def test_a_rehearsal_takes_none_of_the_memory_that_it_counts(folder):
-    case = case_of(without_weights(folder, "LlamaForCausalLM", num_hidden_layers=4))
-    before, rehearsal = psutil.Process().memory_info().rss, Rehearsal(case)
-    size = rehearsal.size(case)
+def highest_memory():
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_a_rehearsal_takes_none_of_the_memory_that_it_counts(folder, request, is_deterministic):
+    mode = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(mode[0], warn_only=mode[1]))
+    torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
+    case = case_of(without_weights(folder, "LlamaForCausalLM", num_hidden_layers=2, vocab_size=128000), "forward")
+    Path("/proc/self/clear_refs").write_text("5")
+    before, size = highest_memory(), Rehearsal(case).size(case)
     assert min(4 * size.parameters, max(each.peak for each in size.further)) > 2**30
-    assert psutil.Process().memory_info().rss - before < 2**28
+    assert highest_memory() - before < 2**28
 
 
 @pytest.mark.parametrize(

@@ -48,13 +48,17 @@ class Hollow(TorchDispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         leaves, _ = tree_flatten((args, kwargs))
-        given = {id(each.untyped_storage()) for each in leaves if isinstance(each, torch.Tensor)}
+        given = _storages(leaves)
         may_skip = func.overloadpacket not in _ALWAYS_RUN and any(map(self._is_hollow.get, given))
         shapes = self._shapes_from(func, args, kwargs, leaves) if may_skip else None
-        if shapes is None:
+        if func is _aten.empty.memory_format and torch.device(kwargs.get("device") or "cpu").type == "cpu":
+            # Hollow values may be copied into it, which leaves it as it is.
+            result = _hollow_like(func(*args, **kwargs | {"device": "meta"}))
+        elif shapes is None:
             result = func(*args, **kwargs)
         elif func._schema.is_mutable:
             result = kwargs.get("out", args[0])
+            self._is_hollow |= {key: True for key in _storages(result) if key in self._is_hollow}
         else:
             result = tree_map_only(torch.Tensor, _hollow_like, shapes)
         for each in tree_leaves(result):
@@ -93,11 +97,15 @@ class Hollow(TorchDispatchMode):
         self.held -= size
 
 
+def _storages(values: Any) -> set[int]:
+    return {id(each.untyped_storage()) for each in tree_leaves(values) if isinstance(each, torch.Tensor)}
+
+
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _hollow_like(tensor: torch.Tensor) -> torch.Tensor:
-    pages = mmap.mmap(-1, max(1, tensor.untyped_storage().nbytes()), flags=mmap.MAP_PRIVATE)
-    storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    pages = mmap.mmap(-1, max(tensor.itemsize, tensor.untyped_storage().nbytes()), flags=mmap.MAP_PRIVATE)
+    flat = torch.frombuffer(pages, dtype=tensor.dtype)
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()

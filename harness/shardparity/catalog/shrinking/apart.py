@@ -7,6 +7,8 @@ from typing import Any
 from shardparity.catalog.shrinking.rules import Fields, is_kind, is_staged, rules
 
 HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+Types = tuple[str, ...]
+"""A config's own model type, and then those of the configs around it."""
 
 
 @dataclass(frozen=True)
@@ -14,8 +16,7 @@ class Apart:
     """For one full-size config. A faithful one is not given a difference that it lacks."""
 
     fields: Fields
-    types: tuple[str, ...]
-    """The config's own model type, and then the whole model's."""
+    types: Types
     is_faithful: bool
 
     def needs_equal(self, what: str) -> bool:

@@ -12,7 +12,7 @@ from transformers import AutoConfig, PretrainedConfig
 from shardparity import compat
 from shardparity.cases.spec import ModelSpec, Source
 from shardparity.catalog.recipes import overlaid, recipe_for
-from shardparity.catalog.shrinking.apart import Apart
+from shardparity.catalog.shrinking.apart import Apart, Types
 from shardparity.catalog.shrinking.growth import Growth
 from shardparity.catalog.shrinking.layers import layer_changes
 from shardparity.catalog.shrinking.rotary import rotary_changes
@@ -31,19 +31,19 @@ class Shrinker:
         # A user's config gains no feature, where a class's default one gains all that it can.
         self._is_faithful = spec.source is Source.SHRUNK
         self._recipe = recipe_for(source.model_type, spec.class_name, spec.recipes)
-        configs = list(configs_within(source))
+        configs, types = zip(*_with_types(source), strict=True)
         every = [_fields(config) for config in configs]
         recipes = [self._recipe, *(self._recipe_of(config) for config in configs[1:])]
         width = next((recipe.width for recipe in recipes if recipe.width), None)
         may_widen = not any(recipe.config or recipe.inputs or recipe.keep for recipe in recipes)
-        self._widths = Widths(list(map(self._apart, configs, every)), growth, width, may_widen)
+        self._widths = Widths(list(map(self._apart, configs, every, types)), growth, width, may_widen)
         self._tokens = TokenIds(every)
         self.uses_a_recipe = any(recipe.model_fields_set for recipe in recipes)
 
     def values(self) -> Fields:
-        return self._values(self._source, self._recipe, {}, ())
+        return self._values(self._source, self._recipe, {}, (), ())
 
-    def _values(self, source: Any, recipe: Recipe, from_parent: Fields, kept: tuple[str, ...]) -> Fields:
+    def _values(self, source: Any, recipe: Recipe, from_parent: Fields, kept: tuple[str, ...], outer: Types) -> Fields:
         """Only what differs from the class's default, so that the config derives the rest afresh."""
         given, kept = overlaid(self._given(recipe), from_parent), (*kept, *recipe.keep)
         fields, default = _fields(source), _default_fields(type(source))
@@ -51,7 +51,7 @@ class Shrinker:
         parts = {name: value for name, value in fields.items() if isinstance(value, PretrainedConfig)}
         for_parts = {name: given.pop(name) for name in parts.keys() & given.keys() if "model_type" not in given[name]}
 
-        apart = self._apart(source, fields)
+        apart = self._apart(source, fields, (source.model_type, *outer))
         changes = self._widths.changes(apart) | apart.rates() | self._bites(fields)
         changes |= _limits(fields) if self._is_faithful else {}
         changes |= {name: value for name, value in rules()["constants"].items() if fields.get(name)}
@@ -59,24 +59,25 @@ class Shrinker:
         changes |= {name: each for name, each in layer_changes(fields, changes).items() if not matches(name, kept)}
         changes |= self._tokens.changes(fields, bool(getattr(source, "is_encoder_decoder", False)))
         changes |= rotary_changes(source, fields | changes | given, self._is_faithful)
-        changes |= self._by_layer(source, fields, changes)
+        changes |= self._by_layer(source, fields, changes, apart.types)
         for name, part in parts.items():
             if name not in given:
                 within = tuple(each.removeprefix(f"{name}.") for each in kept if each.startswith(f"{name}."))
                 part = _stand_in(part)
-                changes[name] = type(part)(**self._values(part, self._recipe_of(part), for_parts.get(name, {}), within))
+                values = self._values(part, self._recipe_of(part), for_parts.get(name, {}), within, apart.types)
+                changes[name] = type(part)(**values)
         own = {name: value for name, value in fields.items() if name not in default or not _same(value, default[name])}
         own |= compat.further_attributes(source, fields) if default else {}
         return overlaid(
             copy.deepcopy({name: each for name, each in own.items() if name not in changes}) | changes, given
         )
 
-    def _apart(self, config: Any, fields: Fields) -> Apart:
+    def _apart(self, config: Any, fields: Fields, types: Types) -> Apart:
         """A checkpoint may state a head size that its config's class does not declare."""
         stated = {"head_dim": size} if self._is_faithful and (size := vars(config).get("head_dim")) else {}
-        return Apart(stated | fields, (config.model_type, self._source.model_type), self._is_faithful)
+        return Apart(stated | fields, types, self._is_faithful)
 
-    def _by_layer(self, source: Any, fields: Fields, changes: Fields) -> Fields:
+    def _by_layer(self, source: Any, fields: Fields, changes: Fields, types: Types) -> Fields:
         """Each layer overrides what the first layer of its type did."""
         overrides, before = compat.overrides_by_layer(source), fields.get("layer_types")
         if not (overrides and before):
@@ -84,7 +85,7 @@ class Shrinker:
         every = {}
         for layer, kind in enumerate(changes.get("layer_types") or before):
             own = overrides.get(before.index(kind), {}) if kind in before else {}
-            small = fields | own | self._widths.changes(self._apart(source, fields | own))
+            small = fields | own | self._widths.changes(self._apart(source, fields | own, types))
             # Heads that were wider stay so.
             wider = (
                 {"head_dim": 2 * small["head_dim"]} if own.get("head_dim", 0) > (fields.get("head_dim") or 0) else {}
@@ -140,10 +141,15 @@ def _limits(fields: Fields) -> Fields:
 
 
 def configs_within(config: Any) -> Iterator[Any]:
-    yield config
+    return (each for each, _ in _with_types(config))
+
+
+def _with_types(config: Any, outer: Types = ()) -> Iterator[tuple[Any, Types]]:
+    types = config.model_type, *outer
+    yield config, types
     for value in _fields(config).values():
         if isinstance(value, PretrainedConfig):
-            yield from configs_within(_stand_in(value))
+            yield from _with_types(_stand_in(value), types)
 
 
 def _fields(config: Any) -> Fields:

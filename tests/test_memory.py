@@ -15,7 +15,7 @@ from shardparity import Plan
 from shardparity.cases.case import Case
 from shardparity.catalog.resolve import resolve
 from shardparity.config.settings import Settings
-from shardparity.workers.memory import needed, room_for_a_trace
+from shardparity.workers.memory import fitted, needed, room_for_a_trace
 from shardparity.workers.rehearsal import Rehearsal
 
 LLAMA = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 8}
@@ -100,6 +100,17 @@ def test_a_diagnosis_takes_only_what_is_left(folder):
     need = needed(case, Rehearsal(case).size(case), torch.float32, 2) / 2**30
     traces = [10 * room_for_a_trace(case_of(spec, memory=need + spare)) / 2**30 for spare in (1, 100)]
     assert traces == [pytest.approx(1), 5]
+
+
+def test_an_estimate_that_could_not_count_the_activations_says_so(folder, monkeypatch):
+    def forward(*_, **__):
+        raise RuntimeError("a kernel that reads its values")
+
+    case = case_of(without_weights(folder, "BertForMaskedLM", num_hidden_layers=1), "forward", memory=100)
+    assert fitted([case]) == [case]
+    monkeypatch.setattr(transformers.models.bert.modeling_bert.BertOutput, "forward", forward)
+    [note] = fitted([case])[0].notes
+    assert "counts its weights alone" in note and "a kernel that reads its values" in note
 
 
 REAL_PEAK = """

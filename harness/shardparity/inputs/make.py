@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -38,12 +38,6 @@ class _Way:
 
 
 _ways: WeakKeyDictionary[nn.Module, _Way] = WeakKeyDictionary()
-_without_effect: WeakSet[nn.Module] = WeakSet()
-
-
-def expect_no_effect(model: nn.Module) -> None:
-    """Its weights are stand-ins, through which no input has an effect."""
-    _without_effect.add(model)
 
 
 def make_batch(
@@ -53,12 +47,13 @@ def make_batch(
     samples: Samples | None = None,
     rows: int = ROWS,
     number: int = 0,
+    needs_effect: bool = True,
 ) -> Batch:
-    """`number` says which batch of a stream it is."""
+    """`number` says which batch of a stream it is. No input has an effect through weights that are stand-ins."""
     request = Request(model, spec.task, seed + number, rows, number, spec.recipes)
     real = Processors(request, spec, samples or Samples()) if spec.is_checkpoint else None
     if model not in _ways:
-        _ways[model] = _find_way(request, real, needs_effect=model not in _without_effect)
+        _ways[model] = _find_way(request, real, needs_effect)
     return _assemble(request, real, _ways[model])
 
 
@@ -69,7 +64,7 @@ def example_inputs(model: nn.Module, rows: int) -> Arguments:
     return _assemble(request, None, _find_way(request, None, needs_effect=False)).labelled
 
 
-def _find_way(request: Request, real: Processors | None, needs_effect: bool = True) -> _Way:
+def _find_way(request: Request, real: Processors | None, needs_effect: bool) -> _Way:
     """The first that the model runs on. Where there is none, the error is that of the one which got farthest."""
     failures: list[tuple[int, Exception]] = []
     # A forward pass may change a model.

@@ -22,6 +22,7 @@ class UsualBatches:
     own: OwnInputs | None
     settings: Settings
     replicas: int
+    needs_effect: bool = True
 
     def make(self, seed: int, samples: Samples, rows: int | None = None, number: int = 0) -> Batch:
         """`rows` are for each replica. `number` says which batch of a stream it is."""
@@ -33,7 +34,7 @@ class UsualBatches:
         # A schedule that cuts rows evenly needs the micro-batches of a pass to be equally long, too.
         turn = number * len(EXTRA_LENGTHS) if has_fixed_shapes else number
         if self.own is None:
-            batch = make_batch(base_of(self.model), self.spec, seed, samples, rows, turn)
+            batch = make_batch(base_of(self.model), self.spec, seed, samples, rows, turn, self.needs_effect)
             if settings.length_multiple > 1:
                 batch = lengthened(batch, Signature(self.model, self.spec, batch).tokens, settings.length_multiple)
         elif self.own.can_vary:

@@ -20,8 +20,7 @@ def with_memory_fit(selection: Selection, catalog: "CatalogWorker") -> Selection
     for spec, cases in by_spec.items():
         if spec.is_checkpoint:
             lost = catalog.first_layers_remarks(spec) if spec.layers else []
-            cases = [replace(case, notes=tuple(lost)) for case in cases]
-            changed += map(_against, cases, catalog.exact_dtypes(cases))
+            changed += catalog.fitted([replace(case, notes=tuple(lost)) for case in cases])
         else:
             plans = list(dict.fromkeys(case.plan for case in cases))
             remarks = catalog.full_size_remarks(spec, plans)
@@ -31,8 +30,3 @@ def with_memory_fit(selection: Selection, catalog: "CatalogWorker") -> Selection
     return replace(
         selection, cases=[by_id.get(case.id, case) for case in selection.cases], readings=[*selection.readings, *notes]
     )
-
-
-def _against(case: Case, exact: str) -> Case:
-    note = f"{case.check} is judged against {exact}, since float64 would not fit in memory"
-    return case if exact == case.exact else replace(case, exact=exact, notes=(*case.notes, note))

@@ -18,7 +18,7 @@ class CatalogWorker:
     check_recipes = staticmethod(recipes.check_recipes)
     draws_in_training = staticmethod(build.draws_in_training)
     with_experts = staticmethod(tiny.with_experts)
-    exact_dtypes = staticmethod(memory.exact_dtypes)
+    fitted = staticmethod(memory.fitted)
     first_layers_remarks = staticmethod(full_size.first_layers_remarks)
     full_size_remarks = staticmethod(full_size.full_size_remarks)
     coverage = staticmethod(listing.coverage)

@@ -2,13 +2,14 @@
 
 import math
 import os
+from dataclasses import replace
 
 import torch
 
 from shardparity.cases.case import Case
 from shardparity.cases.checks import CHECKS
 from shardparity.config.parallelizers import is_trusted
-from shardparity.system.errors import UsageError
+from shardparity.system.errors import UsageError, one_line
 from shardparity.system.memory import GIB, free_memory
 from shardparity.workers.devices import find_devices
 from shardparity.workers.models import dtype_of
@@ -44,14 +45,27 @@ _SMALLEST_TRACE, _LARGEST_TRACE = 2**24, 2**29
 _UNSPLIT_TRACES, _COPIES_OF_A_RANKS_TRACE = 4, 3
 
 
-def exact_dtypes(cases: list[Case]) -> list[str]:
-    """For cases of one checkpoint, the dtype that each is to be judged against."""
+def fitted(cases: list[Case]) -> list[Case]:
+    """Cases of one checkpoint, each with the dtype that it is to be judged against."""
     if (rehearsal := _rehearsal_of(cases[0])) is None:
-        return ["float64"] * len(cases)
+        return cases
     # Where the weights alone are too many, the refusal need not wait for a rehearsal.
     for case in cases:
         _widest_that_fits(case, rehearsal.weights)
-    return [str(_widest_that_fits(case, rehearsal.size(case))).removeprefix("torch.") for case in cases]
+    return [_fitted(case, rehearsal) for case in cases]
+
+
+def _fitted(case: Case, rehearsal: Rehearsal) -> Case:
+    size, notes = rehearsal.size(case), list(case.notes)
+    exact = str(_widest_that_fits(case, size)).removeprefix("torch.")
+    if exact != case.exact:
+        notes.append(f"{case.check} is judged against {exact}, since float64 would not fit in memory")
+    if not size.usual.peak and rehearsal.failures:
+        notes.append(
+            f"the memory estimate for {case.spec.location} counts its weights alone, "
+            f"since a call without them raised {one_line(rehearsal.failures[0], 120)}"
+        )
+    return replace(case, exact=exact, notes=tuple(notes))
 
 
 def _rehearsal_of(case: Case) -> Rehearsal | None:

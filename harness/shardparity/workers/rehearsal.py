@@ -18,7 +18,6 @@ from shardparity.catalog.determinism import for_training, with_own_dropout
 from shardparity.compare.observation import condensed_by_token
 from shardparity.inputs.batch import EXTRA_LENGTHS, Batch
 from shardparity.inputs.calls import Call, Calls
-from shardparity.inputs.make import expect_no_effect
 from shardparity.inputs.usual import UsualBatches
 from shardparity.subjects.objective import objective
 from shardparity.tensors.calling import call_with
@@ -55,7 +54,7 @@ class Size:
 
 
 class Rehearsal:
-    """For the cases of one checkpoint in one run. What cannot be made counts for nothing, and its case will say why."""
+    """For the cases of one checkpoint in one run. A call that cannot be made counts for nothing."""
 
     def __init__(self, case: Case) -> None:
         self._hollow, self._model = Hollow(), skeleton_as_loaded(case.spec, case.settings.attention).eval()
@@ -65,7 +64,6 @@ class Rehearsal:
         self._sizes: dict[tuple[int, str], Size] = {}
         self._passes: dict[tuple[Any, ...], Pass] = {}
         self.failures: list[Exception] = []
-        expect_no_effect(self._model)
         with self._trying():
             self._hollow.fill(self._model)
 
@@ -90,7 +88,7 @@ class Rehearsal:
     def _calls(self, case: Case) -> list[Call]:
         settings, replicas, trains = case.settings.for_checks(), case.plan.replicas, case.traits.trains
         samples = (trains and settings.training.dataset) or settings.samples
-        batches = UsualBatches(self._model, case.spec, None, settings, replicas)
+        batches = UsualBatches(self._model, case.spec, None, settings, replicas, needs_effect=False)
         rows, count = (settings.training.batch_size, len(EXTRA_LENGTHS)) if trains else (None, 1)
         stream = [batches.make(settings.seed, samples, rows, number) for number in range(count)]
         usual = max(stream, key=_elements).dealt(0, replicas)

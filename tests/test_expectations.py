@@ -122,6 +122,16 @@ def test_an_update_narrows_values_and_tells_hardware_apart(folder):
     assert update(loss_alone, on_cpu) == [(["loss"], ["NVIDIA H100"])]
 
 
+def test_another_exception_does_not_hide_behind_one_that_follows_a_known_mismatch(folder):
+    def later(exception):
+        return result("A", "mismatch", ["loss", "error"], f"loss differs. Later, rank 1 raised {exception}: no")
+
+    update_expectations("known.toml", [Run(folder, ENVIRONMENT, [later("KeyError")])], "why")
+    known = Expectations.load("known.toml")
+    assert known.judge(later("KeyError"), ENVIRONMENT).expected
+    assert not known.judge(later("IndexError"), ENVIRONMENT).expected
+
+
 def test_from_a_failure_to_an_expectation_and_back(shardparity, folder):
     def run(split):
         (folder / "mine.py").write_text(f"from splits import {split} as split\n")

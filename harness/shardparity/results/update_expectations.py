@@ -100,7 +100,8 @@ def _new_entries(known: Expectations, seen: Seen) -> Iterator[tuple[dict[str, An
         is_failure = result.outcome is not Outcome.PASS and not (result.outcome.is_skip and result.expected)
         if is_failure and (not met or unforeseen(result, met)):
             hardware = _hardware(environment) if result.id in passes else ()
-            groups[str(result.outcome), tuple(unforeseen(result, met)), _gist(result), hardware].append(result)
+            for values, gist in _faults(result, unforeseen(result, met)):
+                groups[str(result.outcome), values, gist, hardware].append(result)
     for (outcome, values, gist, hardware), results in groups.items():
         entry = {"case": sorted({result.id for result in results}), "outcome": outcome, "values": list(values)}
         yield entry | {"message": gist, "hardware": list(hardware)}, results
@@ -123,9 +124,17 @@ def _listed(table: Any, key: str) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
+def _faults(result: Result, wrong: list[str]) -> list[tuple[tuple[str, ...], str]]:
+    """The values and the message of each entry. An exception after a mismatch gets its own, or any would do."""
+    if result.outcome is not Outcome.MISMATCH or Outcome.ERROR not in wrong:
+        return [(tuple(wrong), _gist(result) if result.outcome is Outcome.ERROR else "")]
+    values = tuple(name for name in wrong if name != Outcome.ERROR)
+    return [*([(values, "")] if values else []), ((str(Outcome.ERROR),), _gist(result))]
+
+
 def _gist(result: Result) -> str:
     """The kind of an exception, which stays when its text, its rank and its line change."""
-    raised = re.search(r"raised \w+", result.message) if result.outcome is Outcome.ERROR else None
+    raised = re.search(r"raised \w+", result.message)
     return raised[0] if raised else ""
 
 

@@ -165,6 +165,11 @@ def test_replicas_that_finish_apart(verdict):
     assert verdict("generate", "builtin", model="WhisperForConditionalGeneration", axis="--fsdp")["outcome"] == "pass"
 
 
+def test_a_model_that_favours_its_image_placeholder_makes_every_search(verdict):
+    result = verdict("generate", "builtin", model="own_models:fond_of_its_placeholder", axis="--fsdp")
+    assert (result["outcome"], result["calls_left_out"]) == ("pass", {})
+
+
 def test_generate_is_a_counted_skip_where_it_does_not_apply(shardparity):
     assert shardparity("check", "BertModel", "--checks", "generate").outcomes == ["unavailable"]
     assert shardparity("check", "BertModel", "--checks", "generate,forward").outcomes == ["unavailable", "pass"]

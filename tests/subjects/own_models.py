@@ -78,6 +78,17 @@ class _NeverCopied(nn.Sequential):
         raise KeyError("the harness copies its models")
 
 
+def fond_of_its_placeholder():
+    from shardparity.catalog.build import build
+    from shardparity.catalog.classes import find_class
+
+    model = build(find_class("LlavaForConditionalGeneration")).model
+    bias = torch.rand(model.lm_head.out_features)
+    bias[model.config.image_token_id] = 30
+    model.lm_head.bias = nn.Parameter(bias)
+    return model
+
+
 def never_copied():
     model, inputs = mlp()
     return _NeverCopied(*model), inputs

@@ -18,9 +18,10 @@ from shardparity.catalog.determinism import without_router_loss
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.padding import padded_rows
 from shardparity.config.call_kinds import keyed
-from shardparity.inputs.batch import Arguments
+from shardparity.inputs.batch import Arguments, Request
 from shardparity.inputs.calls import Call, Row
 from shardparity.inputs.derived import prompts
+from shardparity.inputs.placeholders import marks_of_modalities
 from shardparity.parallelizers.loading import PlainFunction
 from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.subjects.choices import Choice
@@ -101,6 +102,7 @@ class _Generator:
             getattr(type(model), "generate", type(base_of(model)).generate),
             without_router_loss(model),
         )
+        self._marks = marks_of_modalities(Request(base_of(model), subject.case.spec.task))
         twin = subject.split(model)
         within = pretrained_within(twin) if _is_ddp(twin) else None
         self._generate: Any = getattr(twin, "generate", None) or getattr(within, "generate", None)
@@ -113,7 +115,7 @@ class _Generator:
 
     def search(self, name: str, options: dict[str, Any], call: Call) -> None:
         options = options | {"use_cache": options["use_cache"] and self.has_cache}
-        steering = _Steering(self._subject, call, self._tokens["eos_token_id"], options)
+        steering = _Steering(self._subject, call, self._tokens["eos_token_id"], self._marks, options)
         tokens = self._run(call, **options, logits_processor=LogitsProcessorList([steering]))
         values: dict[str, Any] = {f"{name} tokens": tokens, f"{name} steps": len(steering.logits)}
         if len({logits.shape for logits in steering.logits}) == 1:
@@ -128,7 +130,7 @@ class _Generator:
         self._seen.main = next(measured, None)
 
     def sample_freely(self, call: Call) -> None:
-        subject, watcher = self._subject, _Watcher()
+        subject, watcher = self._subject, _Watcher(self._marks)
         options: dict[str, Any] = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 2.0}
         options |= {"min_new_tokens": _STEPS, "use_cache": self.has_cache}
         sampled = self._run(call, seeded_apart=True, **options, logits_processor=LogitsProcessorList([watcher]))
@@ -172,21 +174,29 @@ def _special_tokens(model: Any) -> dict[str, int]:
     return found
 
 
+def _without(marks: list[int], scores: torch.Tensor) -> torch.Tensor:
+    """A model that is fed its own placeholder looks for an image or a sound that is not there, and raises."""
+    scores = scores.clone()
+    scores[:, [mark for mark in marks if mark < scores.shape[-1]]] = -torch.inf
+    return scores
+
+
 class _Watcher(LogitsProcessor):  # type: ignore[misc]
-    def __init__(self) -> None:
-        self.has_strayed = False
+    def __init__(self, marks: list[int]) -> None:
+        self.has_strayed, self._marks = False, marks
         self._likeliest: torch.Tensor | None = None
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.has_strayed |= self._likeliest is not None and not torch.equal(ids[:, -1], self._likeliest)
+        scores = _without(self._marks, scores)
         self._likeliest = scores.argmax(-1)
         # A model that is sure of every token would give the same ones from any seed.
         return torch.where(scores.isinf(), scores, scores.clamp(min=scores.amax(-1, keepdim=True) - _WIDEST_GAP))
 
 
 class _Steering(LogitsProcessor):  # type: ignore[misc]
-    def __init__(self, subject: Subject, call: Call, end: int, options: dict[str, Any]) -> None:
-        self._subject, self._end, self._options = subject, end, options
+    def __init__(self, subject: Subject, call: Call, end: int, marks: list[int], options: dict[str, Any]) -> None:
+        self._subject, self._end, self._marks, self._options = subject, end, marks, options
         own: list[torch.Tensor] = []
         self._scores = subject.calls.choices.settle(_SCORES, own, call.words)
         self._leads = subject.calls.choices.leads and self._scores is own
@@ -196,7 +206,7 @@ class _Steering(LogitsProcessor):  # type: ignore[misc]
         step = len(self.logits)
         self.logits.append(to_host(scores))
         if self._leads:
-            self._scores.append(self._choose(step, to_host(scores)))
+            self._scores.append(self._choose(step, _without(self._marks, to_host(scores))))
         if step < len(self._scores) and self._scores[step].shape == scores.shape:
             return self._scores[step].to(scores, copy=True)
         return scores

@@ -24,8 +24,17 @@ def placeholder(request: Request, modality: str) -> int | None:
     if modality == "image" and request.takes(_POSITION_MASK):
         return _ANY_TOKEN
     kinds = (modality, "video" if modality == "image" else f"{modality}_prompt")
-    names = (f"{kind}_token_{word}" for kind in kinds for word in ("id", "index"))
-    return token_id(request, *names) if request.takes("input_ids") else None
+    return token_id(request, *_names_for(*kinds)) if request.takes("input_ids") else None
+
+
+def _names_for(*kinds: str) -> list[str]:
+    return [f"{kind}_token_{word}" for kind in kinds for word in ("id", "index")]
+
+
+def marks_of_modalities(request: Request) -> list[int]:
+    """The tokens that stand for an image or a sound, or enclose one."""
+    names = (*_names_for("image", "video", "audio", "audio_prompt"), *_STARTS, *_ENDS)
+    return sorted({each for name in names if (each := token_id(request, name)) is not None})
 
 
 @torch.no_grad()

@@ -1,8 +1,10 @@
 """`gradients`, `training`, `generate` and `checkpoint` pass right splits, and fail for each kind of fault."""
 
 import pytest
+import torch
 
 from shardparity.cases.checks import CHECKS
+from shardparity.subjects.objective import objective
 
 
 @pytest.fixture
@@ -168,6 +170,13 @@ def test_replicas_that_finish_apart(verdict):
 def test_a_model_that_favours_its_image_placeholder_makes_every_search(verdict):
     result = verdict("generate", "builtin", model="own_models:fond_of_its_placeholder", axis="--fsdp")
     assert (result["outcome"], result["calls_left_out"]) == ("pass", {})
+
+
+def test_a_routers_loss_that_leads_a_tuple_is_not_all_that_is_trained():
+    router_loss, logits = torch.tensor(2.0, requires_grad=True), torch.ones(1, 3, 4, requires_grad=True)
+    objective((router_loss, logits), {"return_dict": False}).backward()
+    assert router_loss.grad and logits.grad.any()
+    assert objective((router_loss, logits), {"return_dict": False, "labels": torch.ones(1, 3)}) == 2
 
 
 def test_generate_is_a_counted_skip_where_it_does_not_apply(shardparity):

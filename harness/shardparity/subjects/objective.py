@@ -36,7 +36,9 @@ def objective(output: Any, inputs: Mapping[str, Any], own_loss: OwnLoss | None =
 
 def loss_in(output: Any, inputs: Mapping[str, Any]) -> torch.Tensor | None:
     if inputs.get("return_dict") is False and isinstance(output, tuple):
-        return next((first for first in output[:1] if _is_float(first) and not first.ndim), None)
+        # Without labels, a leading number may be a router's loss, which the last layer and the head have no part in.
+        is_labelled = any("label" in str(name) or name == "start_positions" for name in inputs)
+        return next((first for first in output[:1] if is_labelled and _is_float(first) and not first.ndim), None)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, torch.Tensor) or isinstance(output, Mapping):
         return loss if isinstance(loss, torch.Tensor) else None

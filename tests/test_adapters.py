@@ -39,10 +39,15 @@ def test_a_missing_loss_does_not_mask_wrong_logits(shardparity):
 
 @pinned
 def test_the_pipelines_cache_and_save(shardparity):
-    generate, checkpoint = native(shardparity, "Llama", "--pp", "generate,checkpoint").results
+    results = native(shardparity, "Llama", "--pp", "generate,training,checkpoint").results
+    generate, checkpoint = (
+        next(each for each in results if each["check"] == check) for check in ("generate", "checkpoint")
+    )
     assert set(generate["diagnosis"]["patterns"]) == {"padded-rows", "second-step"}
     assert "uncached logits" not in generate["wrong"]
     assert "lm_head.weight (missing)" in checkpoint["message"]
+    # It takes the unsplit runs of `training`, and must learn from them that there is a loss.
+    assert (checkpoint["outcome"], "loss" in checkpoint["wrong"]) == ("mismatch", True)
 
 
 @pinned

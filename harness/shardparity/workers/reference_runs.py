@@ -68,6 +68,7 @@ class _Lent(NamedTuple):
     seen: Observation
     notes: list[str]
     has_drawn: bool
+    choices: Choices
 
 
 @dataclass
@@ -304,6 +305,7 @@ class Reference:
         subject = self.subject(case, runs, *kind)
         if lent:
             subject.lent, subject.has_drawn = lent.seen, lent.has_drawn
+            subject.calls.choices.made |= lent.choices.made
         # Outside training, every replica makes the same further calls, so the first one's runs stand for all.
         subject.calls.varied = [] if replica else runs.calls_of_run(nudge_seed)
         subject.measures_noise, subject.calls.needless = not is_plain, runs.needless
@@ -325,7 +327,8 @@ class Reference:
             runs.impossible, runs.draws[replica] = impossible, subject.has_drawn
             expect_runs(case.weights_folder, len(set(runs_of(dtype, runs.exact, runs.nudges))) + 1)
         for other in (name for name, check in CHECKS.items() if check.noise_from == case.check):
-            self._lent[other, *key] = _Lent(check_module(other).measured_by(seen), subject.notes, subject.has_drawn)
+            measured = check_module(other).measured_by(seen)
+            self._lent[other, *key] = _Lent(measured, subject.notes, subject.has_drawn, subject.calls.choices)
         return seen
 
     def subject(self, case: Case, runs: ReferenceRuns, *kind: *RunKind) -> ReferenceSubject:

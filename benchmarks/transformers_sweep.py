@@ -27,6 +27,6 @@ def classes_declaring(axis: str) -> list[str]:
 
 if __name__ == "__main__":
     axis, checks, *others = sys.argv[1:]
-    options = ["--parallelizer", "transformers", f"--{axis}", "2", "--checks", checks, "--timeout", "20", *others]
+    options = ["--parallelizer", "transformers", f"--{axis}", "2", "--checks", checks, *others]
     models = ",".join(classes_declaring(axis))
     sys.exit(subprocess.call([sys.executable, "-m", "shardparity", "run", "--models", models, *options]))

@@ -38,15 +38,14 @@ def test_a_missing_loss_does_not_mask_wrong_logits(shardparity):
 
 
 @pinned
-def test_the_pipelines_cache_and_save(shardparity):
-    results = native(shardparity, "Llama", "--pp", "generate,training,checkpoint").results
-    generate, checkpoint = (
-        next(each for each in results if each["check"] == check) for check in ("generate", "checkpoint")
-    )
+@pytest.mark.parametrize("checks", ["generate,checkpoint", "generate,training,checkpoint"])
+def test_the_pipelines_cache_and_save(shardparity, checks):
+    results = {each["check"]: each for each in native(shardparity, "Llama", "--pp", checks).results}
+    generate, checkpoint = results["generate"], results["checkpoint"]
     assert set(generate["diagnosis"]["patterns"]) == {"padded-rows", "second-step"}
     assert "uncached logits" not in generate["wrong"]
     assert "lm_head.weight (missing)" in checkpoint["message"]
-    # It takes the unsplit runs of `training`, and must learn from them that there is a loss.
+    # After `training` it takes the unsplit runs of that check, and must learn from them that there is a loss.
     assert (checkpoint["outcome"], "loss" in checkpoint["wrong"]) == ("mismatch", True)
 
 

@@ -39,6 +39,9 @@ def entry(lines):
     [
         ('outcome = "mismatch"', result("Bert", "mismatch", ["loss"]), True),
         ('outcome = "mismatch"', result("Bert", "error"), False),
+        ('outcome = "mismatch"', result("Bert", "mismatch", ["loss", "error"]), False),
+        ('outcome = ["mismatch", "error"]', result("Bert", "mismatch", ["loss", "error"]), True),
+        ('outcome = ["mismatch", "error"]', result("Bert", "mismatch", ["loss", "timeout"]), False),
         ('outcome = "mismatch"', result("GPT2", "mismatch"), False),
         ('outcome = "mismatch"', result("Bert", "pass"), False),
         ('outcome = "mismatch"', result("Bert", "unsupported"), True),

@@ -90,6 +90,12 @@ class Expectation(Section):
         is_about_values = self.values and result.outcome is Outcome.MISMATCH
         return has_message and (not is_about_values or any(fits(name, self.values) for name in result.wrong))
 
+    def covers(self, name: str, outcome: Outcome) -> bool:
+        """A crash or a hang after a mismatch is another fault, so an entry has to name it."""
+        if self.values:
+            return fits(name, self.values)
+        return outcome is Outcome.MISMATCH and (name not in (Outcome.ERROR, Outcome.TIMEOUT) or name in self.outcome)
+
 
 class _File(Section):
     schema_: Integer = Field(SCHEMA, alias="schema")
@@ -158,9 +164,7 @@ def is_shipped(name: str) -> bool:
 
 def unforeseen(result: Result, entries: Sequence[Expectation]) -> list[str]:
     """The wrong values that none of the entries covers, so that a new fault cannot hide behind a known one."""
-    is_mismatch = result.outcome is Outcome.MISMATCH
-    patterns = [pattern for entry in entries for pattern in entry.values or ["*"] * is_mismatch]
-    return [name for name in result.wrong if not fits(name, patterns)]
+    return [name for name in result.wrong if not any(entry.covers(name, result.outcome) for entry in entries)]
 
 
 def _has_version(environment: Environment, package: str, wanted: str) -> bool:

@@ -55,7 +55,7 @@ def test_a_rank_that_ends_is_named_and_its_echoes_are_not(unruly, split, cause, 
 )
 def test_a_hang_shows_every_stack_and_first_the_rank_that_holds_the_others_up(unruly, split, standings):
     result, _ = unruly(split, "--timeout", 3)
-    assert result["outcome"] == "timeout"
+    assert (result["outcome"], "raise --timeout" in result["message"]) == ("timeout", True)
     assert [
         part[: len(start)] for part, start in zip(result["message"].split("; ")[1:], standings, strict=True)
     ] == standings

@@ -117,6 +117,12 @@ def test_a_right_split_passes_with_the_one_flag_that_its_message_names(check, li
     assert check(f"{line} --checks forward {flag}").outcomes == ["pass"]
 
 
+@pytest.mark.parametrize(("split", "is_advised"), [("asserts_an_even_length", True), ("asserts_a_bias", False)])
+def test_a_bare_assertion_gets_advice_on_lengths_only_if_it_is_about_them(check, split, is_advised):
+    message = check(f"{LLAMA} --tp 2 --parallelizer :{split} --checks forward").result["message"]
+    assert ("AssertionError" in message, "--length-multiple" in message) == (True, is_advised)
+
+
 def test_inputs_from_a_function_get_varied_calls(check):
     line = ":tagger --tp 2 --parallelizer :wrong_for_one_token --checks forward"
     result = check(line, varied=True).result

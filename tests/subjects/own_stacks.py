@@ -33,6 +33,19 @@ def any_length(model, mesh):
     return zigzag(model, mesh)
 
 
+def asserts_an_even_length(model, mesh):
+    def check(_, args, output):
+        assert output.size(1) % 2 == 0
+
+    model.get_input_embeddings().register_forward_hook(check)
+    return model
+
+
+def asserts_a_bias(model, mesh):
+    assert model.lm_head.bias is not None
+    return model
+
+
 def splits_nothing(model, mesh):
     return model
 

@@ -108,7 +108,8 @@ def explain(fates: list[Fate], timeout: float) -> JobFailedError:
     alike: dict[str, list[str]] = defaultdict(list)
     for fate in others:
         alike[echoes.get(fate.name, fate.standing)].append(fate.name)
-    opening = f"{cause.name} {cause.standing}" if cause else f"no answer within {timeout:g} s"
+    silence = f"no answer within {timeout:g} s (raise --timeout if it is only slow)"
+    opening = f"{cause.name} {cause.standing}" if cause else silence
     message = "; ".join([opening, *(f"{some_of(names)} {standing}" for standing, names in alike.items())])
     shown = ([cause] if cause else []) + [fate for fate in others if fate.name not in echoes]
     # Ranks that raise in one place differ at most in their numbers, which the message has.

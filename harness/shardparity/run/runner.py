@@ -43,7 +43,8 @@ if TYPE_CHECKING:
 SETUP_SECONDS = 3600
 # Nor is importing a large library, but that must not hang for an hour.
 IMPORT_SECONDS = 120
-_ABOUT_SHAPES = re.compile(r"divisible|divide|multiple|shape|size|length|seq|AssertionError", re.IGNORECASE)
+_ABOUT_SHAPES = re.compile(r"divisible|divide|multiple|shape|size|length|seq|assert .*%", re.IGNORECASE)
+_ASSERTION = re.compile(r"^ +assert .*", re.MULTILINE)
 LEAST_RANK_BYTES = 100 * 2**20
 
 
@@ -257,11 +258,9 @@ def _about_multiples(case: Case, error: JobFailedError) -> str:
     """A split along the sequence mostly takes only some lengths, and the usual one is odd."""
     degree = math.prod(case.plan.degrees[axis] for axis in case.plan.further_axes) * case.plan.tp
     is_open = degree > 1 and case.settings.length_multiple == 1 and not is_trusted(case.settings.parallelizer)
-    if not (
-        is_open
-        and str(error).startswith("rank")
-        and _ABOUT_SHAPES.search(str(error) + error.details * ("SIGABRT" in str(error)))
-    ):
+    # An abort gives its reason in the output alone, and a bare assertion in its line of code.
+    said = [error.details] if "SIGABRT" in str(error) else _ASSERTION.findall(error.details)
+    if not (is_open and str(error).startswith("rank") and any(map(_ABOUT_SHAPES.search, [str(error), *said]))):
         return ""
     return f". If the split takes only some lengths, add --length-multiple {degree}, or {2 * degree} for zigzag order"
 

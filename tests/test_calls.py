@@ -143,6 +143,13 @@ def test_a_close_call_is_judged_on_more_runs(shardparity, name):
     assert shardparity("check", name, "--tp", 2, "--checks", "gradients", varied=True).result["ratio"] < 7
 
 
+@pytest.mark.slow
+def test_a_close_call_in_16_bits_is_judged_on_more_runs(shardparity):
+    """On three runs, one of this right split's 2,830 values has a ratio of 3.3."""
+    words = ["DetrModel", "--tp", 2, "--checks", "gradients", "--dtype", "bfloat16"]
+    assert shardparity("check", *words, varied=True).outcomes == ["pass"]
+
+
 def test_a_misspelt_kind_is_refused(shardparity):
     finished = shardparity("check", BERT, "--skip-calls", "one-rows")
     assert (finished.status, "did you mean 'one-row'?" in finished.err) == (2, True)

@@ -10,7 +10,7 @@ from shardparity.compare.noise import nudge
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.padding import padded_positions
 from shardparity.compare.precision import comparable
-from shardparity.compare.verdict import decide
+from shardparity.compare.verdict import decide, may_be_chance
 from shardparity.evidence.weights import holding_of, weigh
 from shardparity.results.result import Failure, Outcome
 from shardparity.system.errors import UnavailableError
@@ -30,6 +30,29 @@ def verdict(exact, *twins, atol=None, rtol=None):
 
     baseline = take_baseline(observe, torch.float32, atol, rtol)
     return decide([baseline] * len(twins), [Observation({"x": Measured(twin)}) for twin in twins])
+
+
+@pytest.mark.parametrize("widest", range(8))
+def test_the_noise_is_that_of_the_farthest_of_all_nudged_runs(widest):
+    exact = torch.ones(4, dtype=torch.float64)
+
+    def observe(dtype, nudge_seed):
+        return Observation({"x": Measured((exact + 2**-10 * (nudge_seed == widest)).to(dtype))}, main="x")
+
+    assert take_baseline(observe, torch.float32, None, None, nudges=8).standards["x"].noise == 2**-10
+
+
+@pytest.mark.parametrize(
+    ("ratios", "is_chance"),
+    [([0.5, 0.7, 3.3], True), ([2, 2.5, 3.3], False), ([0.5, 0.7, 40], False), ([0.5, 0.7, 2.9], False)],
+)
+def test_only_a_narrow_failure_of_a_few_values_may_be_chance(ratios, is_chance):
+    def observation(ulps, dtype):
+        values = (torch.full((32,), 1 + each * torch.finfo(torch.bfloat16).eps, dtype=dtype) for each in ulps)
+        return Observation({str(at): Measured(value) for at, value in enumerate(values)}, main="0")
+
+    baseline = take_baseline(lambda *_: observation([0] * 3, torch.float32), torch.bfloat16, None, None)
+    assert may_be_chance(decide([baseline], [observation(ratios, torch.float32)])) == is_chance
 
 
 def test_a_verdict_needs_no_ranks_and_changes_no_observation():

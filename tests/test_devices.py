@@ -26,6 +26,12 @@ def test_a_device_that_rounds_its_matrix_inputs_is_caught(shardparity):
     assert rounding["message"].startswith("without any split, nights:Rounding differs from the CPU")
 
 
+def test_a_device_that_rounds_too_much_in_16_bits_is_caught(shardparity):
+    words = ["LlamaForCausalLM", "--checks", "forward", "--dtype", "bfloat16"]
+    result = shardparity("check", *words, "--simulate", "shardparity.selftest.planted.device:NarrowProducts").result
+    assert (result["outcome"], 3 < result["device_ratio"] < 30) == ("mismatch", True)
+
+
 def test_a_device_that_raises_is_an_error_and_no_skip(shardparity):
     result = shardparity(*ROWS, "--simulate", "nights:Broken").result
     assert result["outcome"] == "error"

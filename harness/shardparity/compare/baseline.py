@@ -64,19 +64,28 @@ def take_baseline(
         tolerances = (DEFAULT_ATOL if atol is None else atol, DEFAULT_RTOL if rtol is None else rtol)
         return Baseline(plain, {name: AllClose(name, value, *tolerances) for name, value in measured.items()})
 
+    def has(run: Observation, name: str) -> bool:
+        """A nudged run may leave calls out."""
+        call = unkeyed(name)[1]
+        return call in run.calls or call not in plain.calls
+
+    together, further = others[: 1 + NUDGED_RUNS], others[1 + NUDGED_RUNS :]
     exact_run, *nudged_runs = [
-        replace(plain, values=dict(measured)) if run == first else observe(*run) for run in others
+        replace(plain, values=dict(measured)) if run == first else observe(*run) for run in together
     ]
     standards: dict[str, Calibrated] = {}
     for name, value in measured.items():
-        # A nudged run may leave calls out.
-        call = unkeyed(name)[1]
         target = _counterpart(exact_run, name, value)
-        nudged = [_counterpart(run, name, value) for run in nudged_runs if call in run.calls or call not in plain.calls]
+        nudged = [_counterpart(run, name, value) for run in nudged_runs if has(run, name)]
         if exact == dtype and nudges <= NUDGED_RUNS:
             # Of two runs, one is at least half their distance from the exact value. So this noise is never too large.
             nudged = [(each.double() + target.double()) / 2 for each in nudged]
         standards[name] = Calibrated(name, value, target, nudged, dtype)
+    # One at a time, so that a close call holds no more runs in memory than any other.
+    for run in itertools.starmap(observe, further):
+        for name, value in measured.items():
+            if has(run, name):
+                standards[name].add_run(_counterpart(run, name, value))
     kinds: dict[str, list[Calibrated]] = defaultdict(list)
     for name, value in measured.items():
         if value.kind:

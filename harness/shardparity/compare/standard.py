@@ -110,12 +110,24 @@ class Calibrated(Standard):
         super().__init__(name, plain, exact)
         self.limit = LIMITS[dtype]
         self._judged: list[tuple[weakref.ref[torch.Tensor], dict[Region, Distance]]] = []
-        if not all(is_finite(run) or (run.isfinite() | self.plain.isinf()).all() for run in (self._target, *nudged)):
-            reason = f"the unsplit model's {unkeyed(name)[0]} is not finite in float64 or with nudged weights"
-            raise UnjudgeableError(reason, name)
-        runs = [run for run in (self.plain, *nudged) if run is not self._target]
-        self._noise = {
-            region: noise_of(region.of(self._target), map(region.of, runs), dtype, self.plain.dtype)
+        self._name, self._dtype = name, dtype
+        self._require_finite(self._target, *nudged)
+        self._noise = self._noise_in([run for run in (self.plain, *nudged) if run is not self._target])
+
+    def add_run(self, nudged: torch.Tensor) -> None:
+        self._require_finite(nudged)
+        for region, new in self._noise_in([nudged]).items():
+            old = self._noise[region]
+            self._noise[region] = Distance(max(old.rms, new.rms), max(old.peak, new.peak))
+
+    def _require_finite(self, *runs: torch.Tensor) -> None:
+        if not all(is_finite(run) or (run.isfinite() | self.plain.isinf()).all() for run in runs):
+            reason = f"the unsplit model's {unkeyed(self._name)[0]} is not finite in float64 or with nudged weights"
+            raise UnjudgeableError(reason, self._name)
+
+    def _noise_in(self, runs: list[torch.Tensor]) -> dict[Region, Distance]:
+        return {
+            region: noise_of(region.of(self._target), map(region.of, runs), self._dtype, self.plain.dtype)
             for region in (*self._regions, self._padding)
             if region
         }

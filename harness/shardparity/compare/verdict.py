@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,12 +10,16 @@ from shardparity.compare.baseline import Baseline
 from shardparity.compare.differences import compare
 from shardparity.compare.observation import Observation
 from shardparity.compare.own_parts import excuse_other_stages_caches, pool_heads
+from shardparity.compare.standard import LIMITS
 from shardparity.config.call_kinds import how_to_do_without, how_to_skip, names_of, unkeyed
 from shardparity.config.plan import Plan
 from shardparity.results.result import Diagnosis, Failure, Finding, Outcome, Verdict, kind_of
 from shardparity.system.errors import some_of
 
 MAX_FINDINGS = 20
+# With one row, all of a call's error may come from one number, such as a logit. A right split then exceeds ten times
+# the largest of three runs about once in a thousand calls. So within this many limits, more runs are taken.
+CLOSE_CALL = 10
 _LAYERS = (re.compile(r"(\w*hidden_states)\[(\d+)\]"), re.compile(r" of ([\w.]+?)\.(\d+)\."))
 Diagnose = Callable[[list[Baseline], list[Observation], list[Finding]], Diagnosis]
 
@@ -88,6 +93,7 @@ def _compare(
         ratio=worst.ratio if worst else None,
         error=worst.error if worst else None,
         noise=worst.noise if worst else None,
+        median_ratio=statistics.median([each.ratio or 0 for each in (*failed, *passed)] or [0]),
         main_error=of_main.error if of_main else None,
         main_noise=of_main.noise if of_main else None,
         limit=next((standard.limit for standard in baseline.standards.values()), None),
@@ -150,6 +156,16 @@ def _blindness(baseline: Baseline, blind: list[str], answered: bool) -> str | No
         count, names = len(baseline.standards), some_of(names_of(blind))
         return f"{len(blind)} of {count} values are blind, so zeros would pass: {names}"
     return None
+
+
+def may_be_chance(verdict: Verdict) -> bool:
+    """Whether it fails narrowly, on a few values whose noise three runs may have underestimated.
+
+    Where most values lie near the limit, that is no chance, and more runs would only lose a small fault.
+    """
+    limit = verdict.limit or 0
+    is_narrow = limit in LIMITS.values() and limit < (verdict.ratio or 0) < CLOSE_CALL * limit
+    return is_narrow and verdict.median_ratio < limit / 2
 
 
 def judge_device(on_cpu: Baseline, seen: Observation, device: str) -> Verdict:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 
 from shardparity.cases.case import Case
 from shardparity.cases.command import command_for
@@ -135,6 +135,8 @@ class Verdict(BaseModel):
     limit: Finite = None
     main_error: Finite = None
     main_noise: Finite = None
+    median_ratio: float = Field(0, exclude=True)
+    """Over all the values. It is not stored."""
     device_ratio: Finite = None
     """An accelerator's unsplit error, over the CPU's noise."""
     values: int = 0

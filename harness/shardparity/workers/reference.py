@@ -19,7 +19,7 @@ from shardparity.compare.baseline import Baseline
 from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.standard import LIMITS
-from shardparity.compare.verdict import decide
+from shardparity.compare.verdict import CLOSE_CALL, decide, may_be_chance
 from shardparity.config.call_kinds import ADVICE_TO_SKIP, unkeyed
 from shardparity.diagnosis.conclusion import Record, conclude
 from shardparity.diagnosis.symptoms import Symptoms
@@ -56,9 +56,6 @@ from shardparity.workers.reference_runs import Reference, ReferenceRuns
 
 # Between these ratios, the runs that abridged baselines left out could change the verdict.
 _SURELY_RIGHT, _SURELY_WRONG = 5, 10_000
-# With one row, all of a call's error may come from one number, such as a logit. A right split then exceeds ten times
-# the largest of three runs about once in a thousand calls. So below this ratio, more runs are taken.
-_CLOSE_CALL = 100
 # The plain run is at most one noise from the exact value, so a float64 run could add at most 1 to a ratio.
 _CLEAR = LIMITS[torch.float32] - 1
 _NICENESS = 5
@@ -195,12 +192,13 @@ def _decide(
             made = [seen.without(more.impossible) for seen in observations]
             runs, verdict = more, decide_by(_by_rank(case, more), made, lacking)
         return verdict
-    ratio = verdict.ratio or 0
     # With the usual small eps, all of an update's error comes from the one gradient that is nearest to zero.
     has_few_numbers = runs.calls.made or case.settings.training.functions
-    is_close = _SURELY_RIGHT < ratio < _CLOSE_CALL and has_few_numbers and verdict.limit == LIMITS[torch.float32]
-    if is_close or (_SURELY_RIGHT < ratio < _SURELY_WRONG and runs.is_abridged):
-        more = reference.full_runs(case, NUDGES_FOR_A_CLOSE_CALL if is_close else NUDGED_RUNS)
+    ratio, limit = verdict.ratio or 0, LIMITS[torch.float32]
+    is_near = has_few_numbers and verdict.limit == limit and _SURELY_RIGHT < ratio < CLOSE_CALL * limit
+    is_close, is_open = is_near or may_be_chance(verdict), runs.is_abridged and _SURELY_RIGHT < ratio < _SURELY_WRONG
+    nudges = NUDGES_FOR_A_CLOSE_CALL if is_close else NUDGED_RUNS
+    if (is_close or is_open) and (more := reference.same_calls_again(case, runs, nudges)):
         return decide_by(_by_rank(case, more), observations, lacking)
     return verdict
 

@@ -20,7 +20,7 @@ from shardparity.compare.baseline import Baseline, runs_of, take_baseline
 from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL, nudge
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
-from shardparity.compare.verdict import judge_device
+from shardparity.compare.verdict import judge_device, may_be_chance
 from shardparity.compare.wide_sums import WideSums
 from shardparity.config.call_kinds import keyed, unkeyed
 from shardparity.config.parallelizers import splits_as_it_loads
@@ -144,9 +144,18 @@ class Reference:
                 self._runs[key] = self._take_runs(case, abridges=abridges) if is_cpu else self._beside_the_cpu(case)
         return self._runs[key]
 
-    def full_runs(self, case: Case, nudges: int) -> ReferenceRuns:
-        """It is not kept, or the next case's figures would depend on this one."""
-        return self._take_runs(case, impossible=self.runs(case).impossible, nudges=nudges)
+    def same_calls_again(
+        self, case: Case, runs: ReferenceRuns, nudges: int, device: torch.device | None = None
+    ) -> ReferenceRuns | None:
+        """None if a further nudge spoils a call, as by an overflow, since a wrong value in it must not go unjudged.
+
+        It is not kept, or the next case's figures would depend on this one.
+        """
+        with contextlib.suppress(UnjudgeableError):
+            more = self._take_runs(case, device, runs.impossible, nudges=nudges, portable=runs.portable)
+            if more.impossible.keys() == runs.impossible.keys():
+                return more
+        return None
 
     def more_runs(self, case: Case, in_doubt: Callable[[ReferenceRuns], set[str]]) -> Iterator[ReferenceRuns]:
         """For a case that began with the plain run alone. Each adds runs of the calls that are still in doubt."""
@@ -162,7 +171,7 @@ class Reference:
             try:
                 self._take_baselines(case, runs, None)
             except (UnjudgeableError, _DrawsError):
-                yield self.full_runs(case, later[-1])
+                yield self._take_runs(case, impossible=first.impossible, nudges=later[-1])
                 return
             runs.baselines = list(map(Baseline.completed_by, runs.baselines, latest.baselines))
             yield (latest := runs)
@@ -242,10 +251,17 @@ class Reference:
                 f"without any split, {name} cannot make a call that the CPU can ({call}): {runs.impossible[call]}"
             )
         if cpu and case.traits.on_the_cpu == "compared" and settings.atol is None and settings.rtol is None:
-            runs.against_cpu = judge_device(cpu.baselines[0], runs.baselines[0].observation, name)
+            runs.against_cpu = self._judge_device(case, cpu, runs.baselines[0].observation, name)
             if runs.against_cpu.outcome is Outcome.MISMATCH and self.device.type != "cpu":
                 self._compare_portably(case, runs, name)
         return runs
+
+    def _judge_device(self, case: Case, cpu: ReferenceRuns, seen: Observation, name: str) -> Verdict:
+        verdict = judge_device(cpu.baselines[0], seen, name)
+        if may_be_chance(verdict):
+            more = self.same_calls_again(case, cpu, NUDGES_FOR_A_CLOSE_CALL, torch.device("cpu"))
+            return judge_device(more.baselines[0], seen, name) if more else verdict
+        return verdict
 
     def _compare_portably(self, case: Case, runs: ReferenceRuns, name: str) -> None:
         """The model's own code may be why the device differs from the CPU."""
@@ -253,7 +269,7 @@ class Reference:
         again = partial(self._take_runs, case, impossible=runs.impossible, portable=run)
         seen = again(nudges=0).baselines[0].observation
         if run.changes:
-            runs.against_cpu = judge_device(again(torch.device("cpu")).baselines[0], seen, name)
+            runs.against_cpu = self._judge_device(case, again(torch.device("cpu")), seen, name)
             runs.notes.append(f"against the CPU, the model ran with {' and '.join(sorted(run.changes))}")
         if run.draws_on_device and runs.against_cpu and runs.against_cpu.outcome is Outcome.MISMATCH:
             runs.against_cpu = None

@@ -10,7 +10,8 @@ from shardparity.compare.noise import nudge
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.padding import padded_positions
 from shardparity.compare.precision import comparable
-from shardparity.compare.verdict import decide, may_be_chance
+from shardparity.compare.verdict import decide
+from shardparity.config.call_kinds import keyed
 from shardparity.evidence.weights import holding_of, weigh
 from shardparity.results.result import Failure, Outcome
 from shardparity.system.errors import UnavailableError
@@ -43,16 +44,29 @@ def test_the_noise_is_that_of_the_farthest_of_all_nudged_runs(widest):
 
 
 @pytest.mark.parametrize(
-    ("ratios", "is_chance"),
-    [([0.5, 0.7, 3.3], True), ([2, 2.5, 3.3], False), ([0.5, 0.7, 40], False), ([0.5, 0.7, 2.9], False)],
+    ("ratios_by_call", "is_chance"),
+    [
+        ([[0.5, 0.7, 3.3]], True),
+        ([[0.5, 0.7, 3.3]] * 2 + [[0.5, 0.7, 1]] * 6, True),
+        ([[0.5, 0.7, 3.3]] * 3 + [[0.5, 0.7, 1]] * 5, False),
+        ([[2, 2.5, 3.3]], False),
+        ([[0.5, 0.7, 40]], False),
+        ([[0.5, 0.7, 2.9]], False),
+        ([[0.5, 0.6, 0.7, 3.3, float("nan")]], False),
+    ],
 )
-def test_only_a_narrow_failure_of_a_few_values_may_be_chance(ratios, is_chance):
-    def observation(ulps, dtype):
-        values = (torch.full((32,), 1 + each * torch.finfo(torch.bfloat16).eps, dtype=dtype) for each in ulps)
-        return Observation({str(at): Measured(value) for at, value in enumerate(values)}, main="0")
+def test_only_a_narrow_failure_of_a_few_values_may_be_chance(ratios_by_call, is_chance):
+    def observation(ulp):
+        calls = {f"call {number}": ratios for number, ratios in enumerate(ratios_by_call)}
+        values = {
+            keyed(str(at), call): Measured(torch.full((32,), 1 + ratio * ulp if ulp else 1.0))
+            for call, ratios in calls.items()
+            for at, ratio in enumerate(ratios)
+        }
+        return Observation(values, main=next(iter(values)), calls=dict.fromkeys(calls, ()))
 
-    baseline = take_baseline(lambda *_: observation([0] * 3, torch.float32), torch.bfloat16, None, None)
-    assert may_be_chance(decide([baseline], [observation(ratios, torch.float32)])) == is_chance
+    baseline = take_baseline(lambda *_: observation(0), torch.bfloat16, None, None)
+    assert decide([baseline], [observation(torch.finfo(torch.bfloat16).eps)]).may_be_chance == is_chance
 
 
 def test_a_verdict_needs_no_ranks_and_changes_no_observation():

@@ -87,16 +87,17 @@ def _compare(
         outcome, message = Outcome.PASS, ""
 
     worst, of_main = _worst(failed or passed), _worst([each for each in (*failed, *passed) if each.key == main])
+    limit = next((standard.limit for standard in baseline.standards.values()), None)
     return Verdict(
         outcome=outcome,
         message=message,
         ratio=worst.ratio if worst else None,
         error=worst.error if worst else None,
         noise=worst.noise if worst else None,
-        median_ratio=statistics.median([each.ratio or 0 for each in (*failed, *passed)] or [0]),
+        may_be_chance=_may_be_chance(failed, passed, limit, len(baseline.observation.calls)),
         main_error=of_main.error if of_main else None,
         main_noise=of_main.noise if of_main else None,
-        limit=next((standard.limit for standard in baseline.standards.values()), None),
+        limit=limit,
         values=sum(not observations[-1].waives(name) for name in baseline.observation.values),
         findings=failed[:MAX_FINDINGS],
         wrong=list(dict.fromkeys(kind_of(finding.value) for finding in failed)),
@@ -106,6 +107,18 @@ def _compare(
         by_layer=_by_layer([*failed, *passed]) if failed else {},
         notes=notes,
     )
+
+
+def _may_be_chance(failed: list[Finding], passed: list[Finding], limit: float | None, calls: int) -> bool:
+    """Whether a few values of a few calls fail narrowly, as they do where three runs underestimate their noise.
+
+    What recurs in many calls, or brings most values near the limit, is no chance. More runs could only lose it.
+    """
+    if not (failed and limit and limit in LIMITS.values()):
+        return False
+    is_narrow = all(each.ratio is not None and each.ratio < CLOSE_CALL * limit for each in failed)
+    is_rare = len({each.call for each in failed}) <= max(1, calls // 4)
+    return is_narrow and is_rare and statistics.median(each.ratio or 0 for each in (*failed, *passed)) < limit / 2
 
 
 def _kinds_to_blame(calls: dict[str, tuple[str, ...]], failed: list[Finding]) -> list[str]:
@@ -156,16 +169,6 @@ def _blindness(baseline: Baseline, blind: list[str], answered: bool) -> str | No
         count, names = len(baseline.standards), some_of(names_of(blind))
         return f"{len(blind)} of {count} values are blind, so zeros would pass: {names}"
     return None
-
-
-def may_be_chance(verdict: Verdict) -> bool:
-    """Whether it fails narrowly, on a few values whose noise three runs may have underestimated.
-
-    Where most values lie near the limit, that is no chance, and more runs would only lose a small fault.
-    """
-    limit = verdict.limit or 0
-    is_narrow = limit in LIMITS.values() and limit < (verdict.ratio or 0) < CLOSE_CALL * limit
-    return is_narrow and verdict.median_ratio < limit / 2
 
 
 def judge_device(on_cpu: Baseline, seen: Observation, device: str) -> Verdict:

@@ -135,8 +135,8 @@ class Verdict(BaseModel):
     limit: Finite = None
     main_error: Finite = None
     main_noise: Finite = None
-    median_ratio: float = Field(0, exclude=True)
-    """Over all the values. It is not stored."""
+    may_be_chance: bool = Field(False, exclude=True)
+    """Whether more runs of the unsplit model could clear a mismatch. It is not stored."""
     device_ratio: Finite = None
     """An accelerator's unsplit error, over the CPU's noise."""
     values: int = 0

@@ -19,7 +19,7 @@ from shardparity.compare.baseline import Baseline
 from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.standard import LIMITS
-from shardparity.compare.verdict import CLOSE_CALL, decide, may_be_chance
+from shardparity.compare.verdict import CLOSE_CALL, decide
 from shardparity.config.call_kinds import ADVICE_TO_SKIP, unkeyed
 from shardparity.diagnosis.conclusion import Record, conclude
 from shardparity.diagnosis.symptoms import Symptoms
@@ -196,7 +196,7 @@ def _decide(
     has_few_numbers = runs.calls.made or case.settings.training.functions
     ratio, limit = verdict.ratio or 0, LIMITS[torch.float32]
     is_near = has_few_numbers and verdict.limit == limit and _SURELY_RIGHT < ratio < CLOSE_CALL * limit
-    is_close, is_open = is_near or may_be_chance(verdict), runs.is_abridged and _SURELY_RIGHT < ratio < _SURELY_WRONG
+    is_close, is_open = is_near or verdict.may_be_chance, runs.is_abridged and _SURELY_RIGHT < ratio < _SURELY_WRONG
     nudges = NUDGES_FOR_A_CLOSE_CALL if is_close else NUDGED_RUNS
     if (is_close or is_open) and (more := reference.same_calls_again(case, runs, nudges)):
         return decide_by(_by_rank(case, more), observations, lacking)

@@ -20,7 +20,7 @@ from shardparity.compare.baseline import Baseline, runs_of, take_baseline
 from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL, nudge
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
-from shardparity.compare.verdict import judge_device, may_be_chance
+from shardparity.compare.verdict import judge_device
 from shardparity.compare.wide_sums import WideSums
 from shardparity.config.call_kinds import keyed, unkeyed
 from shardparity.config.parallelizers import splits_as_it_loads
@@ -258,7 +258,7 @@ class Reference:
 
     def _judge_device(self, case: Case, cpu: ReferenceRuns, seen: Observation, name: str) -> Verdict:
         verdict = judge_device(cpu.baselines[0], seen, name)
-        if may_be_chance(verdict):
+        if verdict.may_be_chance:
             more = self.same_calls_again(case, cpu, NUDGES_FOR_A_CLOSE_CALL, torch.device("cpu"))
             return judge_device(more.baselines[0], seen, name) if more else verdict
         return verdict

@@ -59,6 +59,13 @@ def test_right_splits_and_faults_give_the_room_for_a_limit(folder, monkeypatch):
     assert run.complete
 
 
+@pytest.mark.parametrize(("dtype", "verdict"), [("float16", "excused"), ("bfloat16", "missed")])
+def test_a_bad_device_that_passes_fails_the_machine_except_in_float16(dtype, verdict):
+    """A tolerance this wide lets anything pass."""
+    (record,) = parts.BadDevice(dtype).run({"atol": 0.5}, frozenset())
+    assert record.verdict == verdict
+
+
 @pytest.mark.parametrize("damage", ["no weights", "NaN"])
 def test_a_default_checkpoint_that_cannot_be_checked_is_named_as_a_gap(save_tiny, damage):
     file = save_tiny("GPT2LMHeadModel", parts.DEFAULT_CHECKPOINT) / "model.safetensors"

@@ -81,7 +81,7 @@ def take_baseline(
             # Of two runs, one is at least half their distance from the exact value. So this noise is never too large.
             nudged = [(each.double() + target.double()) / 2 for each in nudged]
         standards[name] = Calibrated(name, value, target, nudged, dtype)
-    # One at a time, so that a close call holds no more runs in memory than any other.
+    # One at a time, so that a close call's further runs are never in memory together.
     for run in itertools.starmap(observe, further):
         for name, value in measured.items():
             if has(run, name):

@@ -196,7 +196,8 @@ def _decide(
     has_few_numbers = runs.calls.made or case.settings.training.functions
     ratio, limit = verdict.ratio or 0, LIMITS[torch.float32]
     is_near = has_few_numbers and verdict.limit == limit and _SURELY_RIGHT < ratio < CLOSE_CALL * limit
-    is_close, is_open = is_near or verdict.may_be_chance, runs.is_abridged and _SURELY_RIGHT < ratio < _SURELY_WRONG
+    is_close = is_near or verdict.may_be_chance
+    is_open = runs.is_abridged and _SURELY_RIGHT < ratio < _SURELY_WRONG
     nudges = NUDGES_FOR_A_CLOSE_CALL if is_close else NUDGED_RUNS
     if (is_close or is_open) and (more := reference.same_calls_again(case, runs, nudges)):
         return decide_by(_by_rank(case, more), observations, lacking)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 import calling
 import on_each_rank
 from shardparity.processes.pool import Pool
@@ -30,6 +32,16 @@ def test_a_device_that_rounds_too_much_in_16_bits_is_caught(shardparity):
     words = ["LlamaForCausalLM", "--checks", "forward", "--dtype", "bfloat16"]
     result = shardparity("check", *words, "--simulate", "shardparity.selftest.planted.device:NarrowProducts").result
     assert (result["outcome"], 3 < result["device_ratio"] < 30) == ("mismatch", True)
+
+
+@pytest.mark.parametrize("model", ["BertModel", "LlamaForCausalLM"])
+def test_a_device_that_rounds_float16_as_bfloat16_is_told_from_a_sound_one(shardparity, model):
+    words = ["check", model, "--checks", "forward", "--dtype", "float16", "--seed", 1, "--skip-calls", "varied"]
+    devices = ("sound_device:SplitSums", "shardparity.selftest.planted.device:NarrowProducts")
+    sound, bad = (shardparity(*words, "--simulate", device).result for device in devices)
+    assert (sound["outcome"], bad["outcome"]) == ("pass", "mismatch")
+    assert sound["device_ratio"] < 2 < 3 < bad["device_ratio"]
+    assert "differs from the CPU: the median error" in bad["message"]
 
 
 def test_a_device_that_raises_is_an_error_and_no_skip(shardparity):

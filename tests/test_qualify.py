@@ -59,11 +59,10 @@ def test_right_splits_and_faults_give_the_room_for_a_limit(folder, monkeypatch):
     assert run.complete
 
 
-@pytest.mark.parametrize(("dtype", "verdict"), [("float16", "excused"), ("bfloat16", "missed")])
-def test_a_bad_device_that_passes_fails_the_machine_except_in_float16(dtype, verdict):
+def test_a_bad_device_that_passes_fails_the_machine():
     """A tolerance this wide lets anything pass."""
-    (record,) = parts.BadDevice(dtype).run({"atol": 0.5}, frozenset())
-    assert record.verdict == verdict
+    (record,) = parts.BadDevice("float16").run({"atol": 0.5}, frozenset())
+    assert record.verdict == "missed"
 
 
 @pytest.mark.parametrize("damage", ["no weights", "NaN"])

@@ -150,6 +150,12 @@ class Calibrated(Standard):
     def noise(self) -> float:
         return self._noise[self._regions[0]].rms
 
+    def excess(self, tensor: torch.Tensor) -> float:
+        """The RMS error of the ordinary elements over the plain run's, which is usually a third of the noise."""
+        region = self._regions[0]
+        error, plain = (Distance.of(region.of(each) - region.of(self._target)).rms for each in (tensor, self.plain))
+        return error / max(plain, self.noise / 3)
+
     def raise_noise_to(self, floor: float) -> None:
         for region in self._regions[:1]:
             noise = self._noise[region]

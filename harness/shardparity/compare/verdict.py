@@ -53,7 +53,9 @@ def decide(
         return failure.verdict(verdict if verdict.findings else None)
     if device:
         is_to_blame = device.outcome is Outcome.MISMATCH and verdict.outcome is not Outcome.MISMATCH
-        return (device if is_to_blame else verdict).model_copy(update={"device_ratio": device.ratio})
+        # The device's verdict has had its further runs.
+        verdict = device.model_copy(update={"may_be_chance": False}) if is_to_blame else verdict
+        verdict.device_ratio = device.ratio
     return verdict
 
 
@@ -169,18 +171,3 @@ def _blindness(baseline: Baseline, blind: list[str], answered: bool) -> str | No
         count, names = len(baseline.standards), some_of(names_of(blind))
         return f"{len(blind)} of {count} values are blind, so zeros would pass: {names}"
     return None
-
-
-def judge_device(on_cpu: Baseline, seen: Observation, device: str) -> Verdict:
-    """A bad device raises the noise with the error, so its unsplit run is judged by the CPU's noise too."""
-    # Numbers alone are compared, since the rest of an output may name its device.
-    # Each kind of device has its own list of the operators that autocast narrows.
-    apart = {call for call, kinds in seen.calls.items() if "autocast" in kinds}
-    names = [name for name in on_cpu.standards if name in seen.values and unkeyed(name)[1] not in apart]
-    wanted = replace(on_cpu.observation, values={name: on_cpu.observation.values[name] for name in names})
-    own = replace(seen, values={name: seen.values[name] for name in names})
-    verdict = decide([Baseline(wanted, on_cpu.standards)], [own])
-    if verdict.outcome is not Outcome.MISMATCH:
-        return verdict
-    message = verdict.message.replace("your model gave", f"{device} gave").replace("the unsplit one", "the CPU")
-    return verdict.model_copy(update={"message": f"without any split, {device} differs from the CPU: {message}"})

@@ -117,9 +117,7 @@ class BadDevice:
         simulate = "shardparity.selftest.planted.device:NarrowProducts"
         with _session(flags, dtype=self.dtype, simulate=simulate, checks="forward", skip_calls=VARIED) as session:
             result = session.run(session.select("LlamaForCausalLM").cases[0])
-        # float16 loses three bits, which moves a value by about the limit. A miss then says nothing of the machine.
-        passed = "excused" if self.dtype == "float16" else "missed"
-        verdict = {Outcome.MISMATCH: "caught", Outcome.PASS: passed}.get(result.outcome, "broken")
+        verdict = {Outcome.MISMATCH: "caught", Outcome.PASS: "missed"}.get(result.outcome, "broken")
         yield FaultRecord(
             name=BAD_DEVICE, dtype=self.dtype, verdict=verdict, ratio=result.device_ratio, message=explanation(result)
         )

@@ -138,7 +138,7 @@ class Verdict(BaseModel):
     may_be_chance: bool = Field(False, exclude=True)
     """Whether more runs of the unsplit model could clear a mismatch. It is not stored."""
     device_ratio: Finite = None
-    """An accelerator's unsplit error, over the CPU's noise."""
+    """An accelerator's unsplit error, over the CPU's noise. In 16 bits, at least its median over the CPU's error."""
     values: int = 0
     """How many values were compared on each rank."""
     findings: list[Finding] = []

@@ -17,10 +17,10 @@ from shardparity.catalog.blame import is_the_models
 from shardparity.catalog.copying import copy_of, move
 from shardparity.catalog.determinism import for_training
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
+from shardparity.compare.device import judge_device
 from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL, nudge
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
-from shardparity.compare.verdict import judge_device
 from shardparity.compare.wide_sums import WideSums
 from shardparity.config.call_kinds import keyed, unkeyed
 from shardparity.config.parallelizers import splits_as_it_loads
@@ -257,10 +257,12 @@ class Reference:
         return runs
 
     def _judge_device(self, case: Case, cpu: ReferenceRuns, seen: Observation, name: str) -> Verdict:
-        verdict = judge_device(cpu.baselines[0], seen, name)
+        # All of a call's gradients may owe their error to the same few logits, so their median proves nothing.
+        judge = partial(judge_device, seen=seen, device=name, by_median=not case.traits.trains)
+        verdict = judge(cpu.baselines[0])
         if verdict.may_be_chance:
             more = self.same_calls_again(case, cpu, NUDGES_FOR_A_CLOSE_CALL, torch.device("cpu"))
-            return judge_device(more.baselines[0], seen, name) if more else verdict
+            return judge(more.baselines[0]) if more else verdict
         return verdict
 
     def _compare_portably(self, case: Case, runs: ReferenceRuns, name: str) -> None:

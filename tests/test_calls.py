@@ -136,6 +136,30 @@ def test_a_call_that_a_split_cannot_take_is_left_out_by_the_setting_that_its_mes
     assert shardparity(*shlex.split(passed["command"])[1:]).result["calls"] == passed["calls"]
 
 
+@pytest.mark.parametrize(
+    ("model", "checks", "sides"),
+    [
+        (LLAMA, "forward,gradients,training,generate", "left"),
+        (LLAVA, "forward,generate", "left"),
+        (BERT, "forward,gradients", "right"),
+        ("T5ForConditionalGeneration", "forward,generate", "left+right"),
+        ("Wav2Vec2ForCTC", "gradients", "right"),
+    ],
+)
+def test_padding_that_is_skipped_is_in_no_call(shardparity, model, checks, sides):
+    words = (model, "--fsdp", 2, "--parallelizer", "sometimes_wrong:refuses_padding", "--option", f"sides={sides}")
+    skipped = ",".join(f"{side}-padding" for side in sides.split("+"))
+    assert set(shardparity("check", *words, "--checks", checks).outcomes) == {"error"}
+    passed = shardparity("check", *words, "--checks", checks, "--skip-calls", f"{skipped},long", varied=True)
+    assert set(passed.outcomes) == {"pass"}
+
+
+@pytest.mark.parametrize(("skipped", "other"), [("left", "right"), ("right", "left")])
+def test_the_usual_calls_keep_the_padding_that_is_not_skipped(verdict, skipped, other):
+    words = ("--option", f"sides={other}", "--skip-calls", f"varied,{skipped}-padding")
+    assert f"padded on the {other}" in verdict("refuses_padding", "forward", *words, axis="--fsdp")["message"]
+
+
 @pytest.mark.parametrize("name", ["HubertForCTC", "MobileBertForSequenceClassification"])
 @pytest.mark.slow
 def test_a_close_call_is_judged_on_more_runs(shardparity, name):

@@ -2,7 +2,7 @@
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
@@ -75,6 +75,19 @@ def refuses_one_row(given):
     if "input_ids" in given and len(given["input_ids"]) == 1:
         raise ValueError("each rank needs a row")
     return given
+
+
+def refuses_padding(model, mesh, sides):
+    def inspect(_, __, given):
+        masks = [each for name, each in given.items() if name.endswith("attention_mask") and each is not None]
+        for side in sides.split("+"):
+            if any(mask.ndim == 2 and not mask[:, 0 if side == "left" else -1].all() for mask in masks):
+                raise ValueError(f"a row is padded on the {side}")
+
+    fully_shard(model, mesh=mesh).register_forward_pre_hook(inspect, with_kwargs=True)
+    if model.can_generate():
+        register_fsdp_forward_method(model, "generate")
+    return model
 
 
 def wrong_and_refuses_one_row(model, mesh):

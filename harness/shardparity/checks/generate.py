@@ -22,6 +22,8 @@ from shardparity.inputs.batch import Arguments, Request
 from shardparity.inputs.calls import Call, Row
 from shardparity.inputs.derived import prompts
 from shardparity.inputs.placeholders import marks_of_modalities
+from shardparity.inputs.reshaping import with_length
+from shardparity.inputs.signature import Signature
 from shardparity.parallelizers.loading import PlainFunction
 from shardparity.parallelizers.training.merged import pretrained_within
 from shardparity.subjects.choices import Choice
@@ -103,6 +105,7 @@ class _Generator:
             without_router_loss(model),
         )
         self._marks = marks_of_modalities(Request(base_of(model), subject.case.spec.task))
+        self._text = Signature(model, subject.case.spec, subject.batch).tokens
         twin = subject.split(model)
         within = pretrained_within(twin) if _is_ddp(twin) else None
         self._generate: Any = getattr(twin, "generate", None) or getattr(within, "generate", None)
@@ -147,8 +150,12 @@ class _Generator:
         self._seen.values["ranks that are seeded apart sample the same tokens"] = agree
 
     def _prompts(self, call: Call) -> Arguments:
-        inputs = call.batch.to(self._subject.device, self._subject.dtype).inputs
-        return prompts(inputs, self._tokens["pad_token_id"], are_short=not call.kinds)
+        subject, batch = self._subject, call.batch
+        # A decoder alone has its prompts padded on the left, unless they are equally long.
+        if are_even := "left-padding" in subject.settings.skip_calls and "decoder_input_ids" not in batch.inputs:
+            batch = with_length(batch, self._text)
+        inputs = batch.to(subject.device, subject.dtype).inputs
+        return prompts(inputs, self._tokens["pad_token_id"], are_short=not call.kinds, are_even=are_even)
 
     def _run(self, call: Call, seeded_apart: bool = False, **options: Any) -> torch.Tensor:
         common = {"num_beams": 1, "do_sample": False, "forced_eos_token_id": None} | self._always

@@ -52,7 +52,7 @@ def continued(inputs: Arguments, count: int) -> Arguments:
     return step
 
 
-def prompts(inputs: Arguments, pad: int, are_short: bool = True) -> Arguments:
+def prompts(inputs: Arguments, pad: int, are_short: bool = True, are_even: bool = False) -> Arguments:
     """What a model generates from. A decoder alone gets its texts padded on the left, or only their starts."""
     if "decoder_input_ids" in inputs or "decoder_inputs_embeds" in inputs:
         return {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
@@ -64,7 +64,7 @@ def prompts(inputs: Arguments, pad: int, are_short: bool = True) -> Arguments:
     ids = inputs["input_ids"]
     real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
     # Beside a picture or a sound, the text holds their placeholders and stays whole.
-    lengths = [None if has_others else _PROMPT_LENGTHS[row % 5] for row in range(len(ids))]
+    lengths = [None if has_others else _PROMPT_LENGTHS[0 if are_even else row % 5] for row in range(len(ids))]
 
     def left_padded(values: torch.Tensor, fill: int) -> torch.Tensor:
         rows = [row[kept][:length].flip(0) for row, kept, length in zip(values, real, lengths, strict=True)]

@@ -1,6 +1,7 @@
 """A batch with other rows, lengths and padding. Each function returns None where the batch has no such axis."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -47,6 +48,18 @@ def padded(batch: Batch, tokens: Tokens, side: str) -> Batch | None:
             if _has_placeholders(ids, tokens):
                 mask = F.pad(mask[:, -3:], (length, 0), value=1)
             batch = rearranged(batch, prefix, mask.flip(1) if side == "left" and not prefix else mask, tokens)
+    return batch
+
+
+def without_padding(batch: Batch, tokens: Tokens, sides: Collection[str]) -> Batch:
+    """The rows that are padded on one of these sides grow to the full length."""
+    if "right" in sides and "attention_mask" in batch.inputs:
+        batch = with_duration(batch, 1) or batch
+    for prefix in ("", "decoder_"):
+        if (ids := _ids(batch, prefix)) is not None:
+            real = _fitting(batch.inputs.get(f"{prefix}attention_mask"), ids.shape).flatten(0, -2)
+            grows = ~real[:, [0 if side == "left" else -1 for side in sides]].all(1, keepdim=True)
+            batch = rearranged(batch, prefix, (real | grows).long(), tokens) if grows.any() else batch
     return batch
 
 

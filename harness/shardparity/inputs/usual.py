@@ -12,6 +12,7 @@ from shardparity.config.settings import Settings
 from shardparity.inputs.batch import CHECKPOINT_ROWS, EXTRA_LENGTHS, ROWS, Batch
 from shardparity.inputs.make import make_batch, require_different_rows
 from shardparity.inputs.multiples import lengthened, round_up
+from shardparity.inputs.reshaping import without_padding
 from shardparity.inputs.signature import Signature
 
 
@@ -35,6 +36,9 @@ class UsualBatches:
         turn = number * len(EXTRA_LENGTHS) if has_fixed_shapes else number
         if self.own is None:
             batch = make_batch(base_of(self.model), self.spec, seed, samples, rows, turn, self.needs_effect)
+            # By name alone, since `varied` leaves the usual calls as they are.
+            if sides := [side for side in ("left", "right") if f"{side}-padding" in settings.skip_calls]:
+                batch = without_padding(batch, Signature(self.model, self.spec, batch).tokens, sides)
             if settings.length_multiple > 1:
                 batch = lengthened(batch, Signature(self.model, self.spec, batch).tokens, settings.length_multiple)
         elif self.own.can_vary:

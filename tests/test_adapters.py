@@ -61,6 +61,13 @@ def test_the_tracer(shardparity):
     assert shardparity("check", "LlamaForCausalLM", *words).outcomes == ["pass", "unsupported"]
 
 
+def test_a_schedule_is_not_asked_for_the_hidden_states_of_earlier_stages(shardparity):
+    # The tracer cannot receive the mask that a model expands for itself.
+    words = ("--parallelizer", "torch-tracer", "--checks", "gradients", "--skip-calls", "no-mask,long,frozen,eager")
+    result = shardparity("check", "BertForSequenceClassification", *words, varied=True).result
+    assert (result["outcome"], any("return_dict" in call for call in result["calls"])) == ("pass", True)
+
+
 @pytest.mark.skipif(find_spec("deepspeed") is not None, reason="DeepSpeed is installed")
 def test_deepspeed_says_how_to_install_it(shardparity):
     finished = shardparity("check", "LlamaForCausalLM", "--tp", 2, "--parallelizer", "deepspeed")

@@ -64,7 +64,9 @@ class Calls:
             *settings.skip_calls,
             *([] if wants_an_eager_copy(model, spec.is_tiny, settings) else ["eager"]),
         }
-        self._skipped |= set() if settings.extra_outputs else {"output_hidden_states", "output_attentions"}
+        # A schedule hands only its last stage's outputs to the loss.
+        has_extras = settings.extra_outputs and not (check.trains and case.has_own_schedule)
+        self._skipped |= set() if has_extras else {"output_hidden_states", "output_attentions"}
         self._skipped |= {"autocast"} if settings.dtype == "float32" else set()
         # A schedule for a plain module is written around the very arguments that came with it.
         self._skipped |= {"defaults", "no-labels"} if case.has_own_schedule and not is_of_transformers(model) else set()

@@ -59,9 +59,10 @@ def test_right_splits_and_faults_give_the_room_for_a_limit(folder, monkeypatch):
     assert run.complete
 
 
-def test_a_bad_device_that_passes_fails_the_machine():
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_bad_device_that_passes_fails_the_machine(dtype):
     """A tolerance this wide lets anything pass."""
-    (record,) = parts.BadDevice("float16").run({"atol": 0.5}, frozenset())
+    (record,) = parts.BadDevice(dtype).run({"atol": 0.5}, frozenset())
     assert record.verdict == "missed"
 
 

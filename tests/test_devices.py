@@ -34,13 +34,20 @@ def test_a_device_that_rounds_too_much_in_16_bits_is_caught(shardparity):
     assert (result["outcome"], 3 < result["device_ratio"] < 30) == ("mismatch", True)
 
 
-@pytest.mark.parametrize("model", ["BertModel", "LlamaForCausalLM"])
-def test_a_device_that_rounds_float16_as_bfloat16_is_told_from_a_sound_one(shardparity, model):
-    words = ["check", model, "--checks", "forward", "--dtype", "float16", "--seed", 1, "--skip-calls", "varied"]
+@pytest.mark.parametrize(
+    ("model", "dtype", "seed"),
+    [
+        ("BertModel", "float16", 1),
+        ("LlamaForCausalLM", "float16", 1),
+        ("ConvNextForImageClassification", "bfloat16", 1),
+    ],
+)
+def test_a_device_that_moves_every_value_a_little_is_told_from_a_sound_one(shardparity, model, dtype, seed):
+    words = ["check", model, "--checks", "forward", "--dtype", dtype, "--seed", seed, "--skip-calls", "varied"]
     devices = ("sound_device:SplitSums", "shardparity.selftest.planted.device:NarrowProducts")
     sound, bad = (shardparity(*words, "--simulate", device).result for device in devices)
     assert (sound["outcome"], bad["outcome"]) == ("pass", "mismatch")
-    assert sound["device_ratio"] < 2 < 3 < bad["device_ratio"]
+    assert sound["device_ratio"] < 2.25 < 3 < bad["device_ratio"]
     assert "differs from the CPU: the median error" in bad["message"]
 
 

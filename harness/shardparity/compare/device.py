@@ -14,6 +14,8 @@ from shardparity.results.result import Outcome, Verdict
 
 # One run's error is a steady measure only over many numbers.
 _ENOUGH_ELEMENTS, _ENOUGH_VALUES = 64, 4
+# A median varies less than the worst value does. A sound device's stays under 1.5.
+_MEDIAN_LIMIT = 2.0
 
 
 def judge_device(on_cpu: Baseline, seen: Observation, device: str, by_median: bool) -> Verdict:
@@ -45,7 +47,9 @@ def _with_the_median(verdict: Verdict, on_cpu: Baseline, seen: Observation) -> V
     if len(excesses) < _ENOUGH_VALUES:
         return verdict
     median = statistics.median(excesses)
-    if median <= verdict.limit:
-        return verdict.model_copy(update={"ratio": max(median, verdict.ratio or 0)})
-    message = f"the median error of {len(excesses)} values is {median:.3g} times the CPU's (limit {verdict.limit:g})"
-    return Verdict(outcome=Outcome.MISMATCH, message=message, ratio=median, limit=verdict.limit, values=verdict.values)
+    # A result has one limit, so the median goes onto its scale.
+    ratio = median / _MEDIAN_LIMIT * verdict.limit
+    if median <= _MEDIAN_LIMIT:
+        return verdict.model_copy(update={"ratio": max(ratio, verdict.ratio or 0)})
+    message = f"the median error of {len(excesses)} values is {median:.3g} times the CPU's (limit {_MEDIAN_LIMIT:g})"
+    return Verdict(outcome=Outcome.MISMATCH, message=message, ratio=ratio, limit=verdict.limit, values=verdict.values)

@@ -18,6 +18,8 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+# Wrong splits end with status 1, so no status stops the commands. The summary lists each that failed.
+NOTE_FAILURES = """: > "$OUT/failed"; trap 'echo "status $?: $BASH_COMMAND" >> "$OUT/failed"' ERR\n"""
 
 
 def export(commit: str, folder: Path) -> Path:
@@ -52,13 +54,14 @@ def measure(name: str, tree: Path) -> None:
     variables |= {} if figure.get("downloads") else {"HF_HUB_OFFLINE": "1"}
     began = time.monotonic()
     with (out / "log").open("a") as log:
-        # Wrong splits end with status 1, so no status stops the commands. The log shows what each did.
-        subprocess.run(["bash", "-xc", figure["run"]], cwd=tree, env=variables, stdout=log, stderr=log, check=False)
+        script = NOTE_FAILURES + figure["run"]
+        subprocess.run(["bash", "-Exc", script], cwd=tree, env=variables, stdout=log, stderr=log, check=False)
     ended.write_text(f"{(time.monotonic() - began) / 60:.1f} minutes")
 
 
 def summary(out: Path) -> Iterator[str]:
     yield f"{out}: {(out / 'ended').read_text()}"
+    yield from (f"  {line}" for line in (out / "failed").read_text().splitlines())
     for run_file in sorted(out.glob("*.json")):
         groups = defaultdict(list)
         for result in json.loads(run_file.read_bytes()).get("results", ()):

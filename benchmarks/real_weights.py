@@ -6,6 +6,7 @@ processes of their proportional share, so that a page which several map counts o
 """
 
 import contextlib
+import inspect
 import json
 import statistics
 import subprocess
@@ -38,7 +39,8 @@ def plain_step(location: str, is_timed: bool) -> None:
     torch.set_num_threads(1)
     config = transformers.AutoConfig.from_pretrained(location)
     kind, times = getattr(transformers, config.architectures[0]), [0.0]
-    is_timed = is_timed and kind.main_input_name == "input_ids"
+    has_a_loss = "labels" in inspect.signature(kind.forward).parameters
+    is_timed = is_timed and has_a_loss and kind.main_input_name == "input_ids"
     with contextlib.nullcontext() if is_timed else torch.device("meta"):
         model = kind.from_pretrained(location, dtype=torch.float32).train() if is_timed else kind(config)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -90,7 +92,7 @@ def follow(run: psutil.Popen, peaks: list[int]) -> None:
 def measure(location: str, flags: list[str], folder: str) -> None:
     is_timed = not flags or "--checks" not in flags
     plain = [sys.executable, __file__, "plain", location, *["timed"] * is_timed]
-    parameters, step = json.loads(subprocess.run(plain, check=True, capture_output=True).stdout)
+    parameters, step = json.loads(subprocess.run(plain, check=True, stdout=subprocess.PIPE).stdout)
     command = [sys.executable, "-m", "shardparity", "check", location, *flags, "--out", f"{folder}/run.json"]
     began, peaks, run = time.monotonic(), [0], psutil.Popen(command, stdout=subprocess.PIPE, text=True)
     threading.Thread(target=follow, args=(run, peaks), daemon=True).start()
@@ -100,7 +102,7 @@ def measure(location: str, flags: list[str], folder: str) -> None:
         time.sleep(0.5)
     seconds, peak = time.monotonic() - began, max(peaks)
     # Before and after, since the speed of a shared machine drifts.
-    step = (step + json.loads(subprocess.run(plain, check=True, capture_output=True).stdout)[1]) / 2
+    step = (step + json.loads(subprocess.run(plain, check=True, stdout=subprocess.PIPE).stdout)[1]) / 2
     steps = f", or {seconds / step:.0f} plain steps of {step:.2f} s" if step else ""
     print(f"{parameters:,} parameters: {seconds:.0f} s{steps}")
     print(f"at the peak {peak / 2**30:.2f} GiB, or {peak / parameters:.1f} bytes per parameter")

@@ -9,6 +9,7 @@ import on_each_rank
 from shardparity.processes.pool import Pool
 
 ROWS = ["check", "BertModel", "--tp", 2, "--parallelizer", "splits:rows", "--checks", "forward"]
+DEVICES = ("sound_device:SplitSums", "shardparity.selftest.planted.device:NarrowProducts")
 
 
 def test_doctor_shows_the_machine_and_tries_a_collective(shardparity):
@@ -44,11 +45,23 @@ def test_a_device_that_rounds_too_much_in_16_bits_is_caught(shardparity):
 )
 def test_a_device_that_moves_every_value_a_little_is_told_from_a_sound_one(shardparity, model, dtype, seed):
     words = ["check", model, "--checks", "forward", "--dtype", dtype, "--seed", seed, "--skip-calls", "varied"]
-    devices = ("sound_device:SplitSums", "shardparity.selftest.planted.device:NarrowProducts")
-    sound, bad = (shardparity(*words, "--simulate", device).result for device in devices)
+    sound, bad = (shardparity(*words, "--simulate", device).result for device in DEVICES)
     assert (sound["outcome"], bad["outcome"]) == ("pass", "mismatch")
     assert sound["device_ratio"] < 2.25 < 3 < bad["device_ratio"]
     assert "differs from the CPU: the median error" in bad["message"]
+
+
+def test_a_device_is_caught_though_the_models_other_rounding_covers_its_products(shardparity):
+    words = ["check", "ConvNextForImageClassification", "--checks", "forward", "--dtype", "float16", "--seed", 1]
+    sound, bad = (shardparity(*words, "--skip-calls", "varied", "--simulate", device).result for device in DEVICES)
+    assert (sound["outcome"], bad["outcome"]) == ("pass", "mismatch")
+    assert sound["device_ratio"] < 2.25 < 6 < bad["device_ratio"]
+    assert "differs from the CPU: a linear layer alone" in bad["message"]
+
+
+def test_a_model_without_linear_layers_is_not_failed_for_the_devices_products(shardparity):
+    words = ["check", "ResNetModel", "--checks", "forward", "--dtype", "float16", "--skip-calls", "varied"]
+    assert shardparity(*words, "--simulate", DEVICES[1]).result["outcome"] == "pass"
 
 
 def test_a_device_that_raises_is_an_error_and_no_skip(shardparity):

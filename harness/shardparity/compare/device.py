@@ -1,11 +1,16 @@
 """A bad device raises the noise with the error, so its unsplit run is judged by the CPU's noise too."""
 
 import statistics
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch.nn.functional import linear
 
 from shardparity.compare.baseline import Baseline
+from shardparity.compare.noise import Distance
 from shardparity.compare.observation import Measured, Observation
 from shardparity.compare.standard import LIMITS, Calibrated
 from shardparity.compare.verdict import decide
@@ -16,6 +21,8 @@ from shardparity.results.result import Outcome, Verdict
 _ENOUGH_ELEMENTS, _ENOUGH_VALUES = 64, 4
 # A median varies less than the worst value does. A sound device's stays under 1.5.
 _MEDIAN_LIMIT = 2.0
+# In roundings of the exact result. Adding four rounded parts costs about 2, and dropping three bits of the inputs 11.
+_PRODUCT_LIMIT = 5.0
 
 
 def judge_device(on_cpu: Baseline, seen: Observation, device: str, by_median: bool) -> Verdict:
@@ -53,3 +60,23 @@ def _with_the_median(verdict: Verdict, on_cpu: Baseline, seen: Observation) -> V
         return verdict.model_copy(update={"ratio": max(ratio, verdict.ratio or 0)})
     message = f"the median error of {len(excesses)} values is {median:.3g} times the CPU's (limit {_MEDIAN_LIMIT:g})"
     return Verdict(outcome=Outcome.MISMATCH, message=message, ratio=ratio, limit=verdict.limit, values=verdict.values)
+
+
+def judge_product(
+    dtype: torch.dtype, device: torch.device, name: str, arithmetic: Callable[[], AbstractContextManager[Any]]
+) -> Verdict | None:
+    """A mismatch if a 16-bit linear layer alone is too far off. A model's other rounding can cover that."""
+    generator = torch.Generator().manual_seed(0)
+    operands = [torch.randn(shape, generator=generator).to(dtype) for shape in ((64, 64), (64, 64), (64,))]
+    exact, moved = linear(*(each.double() for each in operands)), [each.to(device) for each in operands]
+    with arithmetic():
+        own = linear(*moved)
+    error, rounding = (Distance.of(each.cpu().double() - exact).rms for each in (own, exact.to(dtype)))
+    excess, limit = error / rounding, LIMITS[dtype]
+    if excess <= _PRODUCT_LIMIT:
+        return None
+    message = (
+        f"without any split, {name} differs from the CPU: a linear layer alone is off by {excess:.3g} times "
+        f"the rounding of its result (limit {_PRODUCT_LIMIT:g})"
+    )
+    return Verdict(outcome=Outcome.MISMATCH, message=message, ratio=excess / _PRODUCT_LIMIT * limit, limit=limit)

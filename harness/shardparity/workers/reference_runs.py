@@ -17,7 +17,7 @@ from shardparity.catalog.blame import is_the_models
 from shardparity.catalog.copying import copy_of, move
 from shardparity.catalog.determinism import for_training
 from shardparity.compare.baseline import Baseline, runs_of, take_baseline
-from shardparity.compare.device import judge_device
+from shardparity.compare.device import judge_device, judge_product
 from shardparity.compare.noise import NUDGED_RUNS, NUDGES_FOR_A_CLOSE_CALL, nudge
 from shardparity.compare.observation import Observation
 from shardparity.compare.precision import cast
@@ -254,6 +254,11 @@ class Reference:
             runs.against_cpu = self._judge_device(case, cpu, runs.baselines[0].observation, name)
             if runs.against_cpu.outcome is Outcome.MISMATCH and self.device.type != "cpu":
                 self._compare_portably(case, runs, name)
+            is_blamed = runs.against_cpu and runs.against_cpu.outcome is Outcome.MISMATCH
+            has_products = any(isinstance(module, torch.nn.Linear) for module in self.model.modules())
+            if self._dtype.itemsize == 2 and has_products and not is_blamed:
+                product = judge_product(self._dtype, self.device, name, arithmetic_of(settings))
+                runs.against_cpu = product or runs.against_cpu
         return runs
 
     def _judge_device(self, case: Case, cpu: ReferenceRuns, seen: Observation, name: str) -> Verdict:

@@ -94,7 +94,24 @@ def test_nothing_at_the_top_imports_torch(python):
     assert python("-c", script).stdout == "False\n"
 
 
-def test_a_script_under_torchrun(python, folder):
+# A thread of gloo is left to free a tensor, and runs only when the script rests, as may happen on a busy machine.
+A_LATE_THREAD = """
+import os, sys
+torch.distributed.barrier()
+core = sorted(os.sched_getaffinity(0))[-torch.distributed.get_rank()]
+for thread in map(int, os.listdir("/proc/self/task")):
+    os.sched_setaffinity(thread, {core})
+    os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+sys.setswitchinterval(60)
+torch.distributed.all_reduce(torch.ones(10**6), async_op=True)
+sum(range(3 * 10**7))
+"""
+
+
+@pytest.mark.parametrize(
+    "ending", ["torch.distributed.destroy_process_group()\n", A_LATE_THREAD], ids=["usual", "late"]
+)
+def test_a_script_under_torchrun(python, folder, ending):
     (folder / "script.py").write_text(
         "import torch, transformers, shardparity\n"
         "torch.manual_seed(0)\n"
@@ -102,8 +119,7 @@ def test_a_script_under_torchrun(python, folder):
         "twin = shardparity.pipelined_class(type(plain)).from_transformers(plain, shardparity.Plan(pp=2))\n"
         "ids = torch.arange(12).view(3, 4)\n"
         "torch.testing.assert_close(twin.parallelize()(ids.to(twin.device))[0].cpu(), plain(ids)[0])\n"
-        "open(f'rank{torch.distributed.get_rank()}', 'w').close()\n"
-        "torch.distributed.destroy_process_group()\n"
+        "open(f'rank{torch.distributed.get_rank()}', 'w').close()\n" + ending
     )
     meeting = ("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1")
     done = python("-m", "torch.distributed.run", *meeting, "--nproc-per-node", 2, "script.py")

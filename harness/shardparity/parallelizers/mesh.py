@@ -1,6 +1,8 @@
 """The device mesh of a plan."""
 
+import atexit
 import os
+import time
 from weakref import WeakKeyDictionary
 
 import torch
@@ -46,6 +48,9 @@ def mesh_for(plan: Plan, device: torch.device) -> DeviceMesh | None:
             mesh_dim_names=tuple(degrees),
             backend_override=dict.fromkeys(degrees, "gloo") if on_gloo else None,
         )
+        # The mesh keeps gloo's threads past destroy_process_group. One that still waits for the GIL, to free the last
+        # collective's tensors, aborts the process when Python ends. torch cannot join them, so they get a turn first.
+        atexit.register(time.sleep, 0.2)
     return meshes[key]
 
 

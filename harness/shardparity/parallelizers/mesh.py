@@ -3,6 +3,7 @@
 import atexit
 import os
 import time
+from functools import cache
 from weakref import WeakKeyDictionary
 
 import torch
@@ -48,10 +49,16 @@ def mesh_for(plan: Plan, device: torch.device) -> DeviceMesh | None:
             mesh_dim_names=tuple(degrees),
             backend_override=dict.fromkeys(degrees, "gloo") if on_gloo else None,
         )
-        # The mesh keeps gloo's threads past destroy_process_group. One that still waits for the GIL, to free the last
-        # collective's tensors, aborts the process when Python ends. torch cannot join them, so they get a turn first.
-        atexit.register(time.sleep, 0.2)
+        _let_gloo_finish_at_exit()
     return meshes[key]
+
+
+@cache
+def _let_gloo_finish_at_exit() -> None:
+    """On any back end, since pipelines and checkpoints add gloo groups beside NCCL's."""
+    # Our groups keep gloo's threads past destroy_process_group. One that still waits for the GIL, to free the last
+    # collective's tensors, aborts the process when Python ends. torch cannot join them, so they get a turn first.
+    atexit.register(time.sleep, 0.2)
 
 
 def gloo_group_like(group: dist.ProcessGroup) -> dist.ProcessGroup:

@@ -50,7 +50,9 @@ class Subject(ABC):
     loss: OwnLoss | None
     """The user's own, if the model came with one."""
     ranks: Ranks
+    """This rank's place, and collectives over plain values."""
     calls: CallLog
+    """Makes the varied calls, so that a failure names its call."""
     arithmetic: Callable[[], Mode]
     """A simulated device's."""
     may_draw: bool
